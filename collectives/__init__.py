@@ -1,0 +1,42 @@
+"""Named-axis collectives that mean the same under `shard_map` and `vmap`, on any backend."""
+
+# Imported for the rules that they register.
+from collectives import _autodiff, _batching, _lowering  # noqa: F401
+from collectives import reference as reference
+from collectives._api import (
+    all_gather,
+    all_to_all,
+    axis_index,
+    axis_size,
+    collective_broadcast,
+    pbroadcast,
+    pmax,
+    pmean,
+    pmin,
+    ppermute,
+    psum,
+    pvary,
+    reduce_scatter,
+)
+from collectives._options import options
+
+psum_scatter = reduce_scatter
+
+__all__ = [
+    "all_gather",
+    "all_to_all",
+    "axis_index",
+    "axis_size",
+    "collective_broadcast",
+    "options",
+    "pbroadcast",
+    "pmax",
+    "pmean",
+    "pmin",
+    "ppermute",
+    "psum",
+    "psum_scatter",
+    "pvary",
+    "reduce_scatter",
+    "reference",
+]

@@ -1,0 +1,284 @@
+"""The public functions. Each validates its arguments, describes the call and binds it."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from collectives import _dtypes, _primitives, _validate
+from collectives._description import SUMS, Collective, Kind
+from collectives._validate import AxisName, RankGroups
+
+PyTree = Any
+
+
+def psum(x: PyTree, axis_name: AxisName, *, axis_index_groups: RankGroups = None) -> PyTree:
+    """Add `x` over all ranks, and give each the total.
+
+    Floats narrower than f32 accumulate in f32 and are rounded once. Bools count as int32. The sum
+    of a constant is a constant, so `psum(1, axis_name)` is a Python int.
+
+    Args:
+        x: An array or a pytree of arrays.
+        axis_name: A name bound by `shard_map`, `vmap` or `pmap`, or a tuple of them. Ranks are
+            row-major over a tuple, in the order given.
+        axis_index_groups: Lists that hold each rank once. Each list communicates on its own.
+
+    Example:
+        >>> x = jnp.array([1, 2, 3, 4])
+        >>> print(jax.vmap(lambda v: psum(v, "i"), axis_name="i")(x))
+        [10 10 10 10]
+        >>> odd_and_even = [[0, 2], [1, 3]]
+        >>> print(jax.vmap(lambda v: psum(v, "i", axis_index_groups=odd_and_even), axis_name="i")(x))
+        [4 6 4 6]
+    """
+    return _all_reduce("psum", x, axis_name, axis_index_groups)
+
+
+def pmean(x: PyTree, axis_name: AxisName, *, axis_index_groups: RankGroups = None) -> PyTree:
+    """Average `x` over all ranks. Integers give floats. The arguments are those of `psum`.
+
+    Example:
+        >>> print(jax.vmap(lambda v: pmean(v, "i"), axis_name="i")(jnp.array([1, 2, 3, 4])))
+        [2.5 2.5 2.5 2.5]
+    """
+    return _all_reduce("pmean", x, axis_name, axis_index_groups)
+
+
+def pmax(x: PyTree, axis_name: AxisName, *, axis_index_groups: RankGroups = None) -> PyTree:
+    """The largest `x` of all ranks, elementwise. The arguments are those of `psum`.
+
+    As in `jnp.max`, NaN wins, and ranks that tie share the gradient.
+
+    Example:
+        >>> largest = jax.vmap(lambda v: pmax(v, "i"), axis_name="i", out_axes=None)
+        >>> print(jax.grad(largest)(jnp.array([1.0, 7.0, 7.0, 2.0])))
+        [0.  0.5 0.5 0. ]
+    """
+    return _all_reduce("pmax", x, axis_name, axis_index_groups)
+
+
+def pmin(x: PyTree, axis_name: AxisName, *, axis_index_groups: RankGroups = None) -> PyTree:
+    """The smallest `x` of all ranks, elementwise. See `pmax`.
+
+    Example:
+        >>> print(jax.vmap(lambda v: pmin(v, "i"), axis_name="i")(jnp.array([3, 1, 2])))
+        [1 1 1]
+    """
+    return _all_reduce("pmin", x, axis_name, axis_index_groups)
+
+
+def all_gather(
+    x: PyTree,
+    axis_name: AxisName,
+    *,
+    axis: int = 0,
+    tiled: bool = False,
+    axis_index_groups: RankGroups = None,
+    to: Literal["varying", "invarying"] = "varying",
+) -> PyTree:
+    """Give each rank the `x` of all ranks, in rank order. The transpose of `reduce_scatter`.
+
+    Args:
+        x, axis_name, axis_index_groups: As for `psum`. Groups must be of one size, and their
+            order is the order of the result.
+        axis: The dimension of the result along which the ranks' values lie.
+        tiled: Concatenate along `axis`, rather than stack along a new dimension.
+        to: `"invarying"` types the result as the same on all ranks, so `out_specs=P()` takes it.
+
+    Example:
+        >>> print(jax.vmap(lambda v: all_gather(v, "i"), axis_name="i")(jnp.array([5, 6])))
+        [[5 6]
+         [5 6]]
+    """
+    op = _validate.describe("all_gather", axis_name, axis_index_groups)
+    if to not in ("varying", "invarying"):
+        raise ValueError(f"all_gather: to={to!r} is unknown.\nPass 'varying' or 'invarying'.")
+    if to == "invarying" and op.groups:
+        raise ValueError(
+            "all_gather: to='invarying' cannot hold with axis_index_groups, since the result "
+            "differs between groups.\nPass to='varying'."
+        )
+    concat = _validate.integer(op, "axis", axis)
+    op = op.replace(concat=concat, tiled=bool(tiled), invariant=to == "invarying")
+    return _call(op, x, concat="axis")
+
+
+def reduce_scatter(
+    x: PyTree,
+    axis_name: AxisName,
+    *,
+    scatter_dimension: int = 0,
+    tiled: bool = False,
+    axis_index_groups: RankGroups = None,
+) -> PyTree:
+    """Add `x` over all ranks, and give each rank one piece of the total.
+
+    Args:
+        x, axis_name, axis_index_groups: As for `psum`. Groups must be of one size.
+        scatter_dimension: The dimension that is cut into pieces.
+        tiled: Keep that dimension, whose length the number of ranks must divide. Otherwise it
+            has one entry per rank, and is removed.
+
+    Example:
+        >>> x = jnp.array([[1, 2], [10, 20]])
+        >>> print(jax.vmap(lambda v: reduce_scatter(v, "i"), axis_name="i")(x))
+        [11 22]
+    """
+    op = _validate.describe("reduce_scatter", axis_name, axis_index_groups)
+    split = _validate.integer(op, "scatter_dimension", scatter_dimension)
+    return _call(op.replace(split=split, tiled=bool(tiled)), x, split="scatter_dimension")
+
+
+def all_to_all(
+    x: PyTree,
+    axis_name: AxisName,
+    split_axis: int,
+    concat_axis: int,
+    *,
+    tiled: bool = False,
+    axis_index_groups: RankGroups = None,
+) -> PyTree:
+    """Cut `x` into one piece per rank, send each its piece, and join what arrives in rank order.
+
+    Args:
+        x, axis_name, axis_index_groups: As for `psum`. Groups must be of one size.
+        split_axis: The dimension of `x` that is cut.
+        concat_axis: The dimension of the result along which the pieces lie.
+        tiled: Shrink `split_axis` and grow `concat_axis`, rather than remove one and add one.
+
+    Example:
+        >>> x = jnp.array([[1, 2], [3, 4]])
+        >>> print(jax.vmap(lambda v: all_to_all(v, "i", 0, 0), axis_name="i")(x))
+        [[1 3]
+         [2 4]]
+    """
+    op = _validate.describe("all_to_all", axis_name, axis_index_groups)
+    split = _validate.integer(op, "split_axis", split_axis)
+    concat = _validate.integer(op, "concat_axis", concat_axis)
+    op = op.replace(split=split, concat=concat, tiled=bool(tiled))
+    return _call(op, x, split="split_axis", concat="concat_axis")
+
+
+def collective_broadcast(
+    x: PyTree, axis_name: AxisName, source: int, *, axis_index_groups: RankGroups = None
+) -> PyTree:
+    """Give each rank the `x` of rank `source`, bit for bit.
+
+    What the other ranks hold never reaches the result, and their cotangent is exactly zero.
+    Without groups the result is typed invariant; `pbroadcast` keeps it varying.
+
+    Args:
+        x, axis_name, axis_index_groups: As for `psum`.
+        source: The rank that sends. With groups, its position within each group.
+
+    Example:
+        >>> x = jnp.array([jnp.nan, -0.0, jnp.inf])
+        >>> print(jax.vmap(lambda v: collective_broadcast(v, "i", 1), axis_name="i")(x))
+        [-0. -0. -0.]
+    """
+    op = _validate.describe("collective_broadcast", axis_name, axis_index_groups)
+    return _call(op.replace(source=_validate.source(op, source), invariant=not op.groups), x)
+
+
+def pbroadcast(
+    x: PyTree, axis_name: AxisName, source: int, *, axis_index_groups: RankGroups = None
+) -> PyTree:
+    """`collective_broadcast` with a result typed as varying, as a `scan` carry may need."""
+    op = _validate.describe("collective_broadcast", axis_name, axis_index_groups)
+    return _call(op.replace(source=_validate.source(op, source)), x)
+
+
+def ppermute(x: PyTree, axis_name: AxisName, perm: Iterable[tuple[int, int]]) -> PyTree:
+    """Send `x` along each `(source, destination)` pair. A rank that receives nothing gets zeros.
+
+    Example:
+        >>> shift = lambda v: ppermute(v, "i", [(0, 1), (1, 2)])
+        >>> print(jax.vmap(shift, axis_name="i")(jnp.array([5, 6, 7])))
+        [0 5 6]
+    """
+    op = _validate.describe("ppermute", axis_name)
+    return _call(op.replace(perm=_validate.perm(op, perm)), x)
+
+
+def pvary(x: PyTree, axis_name: AxisName) -> PyTree:
+    """Type `x` as varying over `axis_name`. Its gradient is then summed by `psum`.
+
+    This does nothing on an axis over which `x` already varies, nor on one without such types:
+    a `vmap` axis, or any axis when `check_vma` is off.
+    """
+    op = _validate.describe("pvary", axis_name)
+    leaves, tree = jax.tree.flatten(x)
+    for leaf in leaves:
+        _validate.operand(op, leaf)
+    return tree.unflatten(_primitives.vary(op, leaves))
+
+
+def axis_index(axis_name: AxisName) -> Array:
+    """This rank, as an int32: row-major over a tuple of names, in the order given.
+
+    Example:
+        >>> print(jax.vmap(lambda: axis_index("i"), axis_name="i", axis_size=3)())
+        [0 1 2]
+    """
+    return _primitives.rank(_validate.describe("axis_index", axis_name))
+
+
+def axis_size(axis_name: AxisName) -> int:
+    """The number of ranks, as a Python int."""
+    return math.prod(_validate.axis_sizes("axis_size", axis_name).values())
+
+
+def _all_reduce(kind: Kind, x: PyTree, axis_name: AxisName, groups: RankGroups) -> PyTree:
+    op = _validate.describe(kind, axis_name, groups)
+    return _call(op.replace(invariant=not op.groups), x)
+
+
+def _call(op: Collective, x: PyTree, *, split: str = "", concat: str = "") -> PyTree:
+    """Bind `op` on the leaves of `x`. `split` and `concat` name those arguments in errors."""
+    leaves, tree = jax.tree.flatten(x)
+    for leaf in leaves:
+        _validate.operand(op, leaf)
+        if split or concat:
+            _validate.dimensions(op, np.shape(leaf), split, concat)
+
+    if op.kind in SUMS:
+        leaves = [_summand(op, leaf) for leaf in leaves]
+
+    def apply(is_constant: bool, part: list[Any]) -> list[Any]:
+        return [_fold(op, leaf) for leaf in part] if is_constant else _primitives.bind(op, part)
+
+    constants = [_is_constant(op, leaf) for leaf in leaves]
+    return tree.unflatten(_primitives.by_key(constants, leaves, apply))
+
+
+def _summand(op: Collective, x: Any) -> Any:
+    """Bools are counted as int32, and integers are averaged as floats."""
+    dtype = jax.typeof(x).dtype
+    if op.kind == "pmean" and not jnp.issubdtype(dtype, jnp.inexact):
+        wide = np.float64 if dtype.itemsize == 8 else np.float32
+        return float(x) if isinstance(x, int) else x.astype(wide)
+    if dtype == np.bool_:
+        return np.int32(x) if isinstance(x, bool) else x.astype(np.int32)
+    return x
+
+
+def _is_constant(op: Collective, x: Any) -> bool:
+    """Whether the result needs no communication, because every rank has this very `x`."""
+    if op.kind not in ("psum", "pmean") or not op.equal_groups or isinstance(x, jax.core.Tracer):
+        return False
+    # A product does not round as repeated addition does.
+    return not (op.options.deterministic and jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact))
+
+
+def _fold(op: Collective, x: Any) -> Any:
+    count = op.group_size if op.kind == "psum" else 1
+    if type(x) in (int, float, complex):
+        return count * x
+    dtype = jax.typeof(x).dtype
+    wide = _dtypes.accumulator(dtype)
+    return (x.astype(wide) * np.array(count).astype(wide)).astype(dtype)

@@ -1,0 +1,178 @@
+"""The `vmap` rule: apply the meaning over the mapped axis, and bind the other axes again."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.interpreters import batching
+
+from collectives import _compat, _dtypes, _meaning
+from collectives._description import MOVES, SUMS, Collective
+from collectives._primitives import PRIMITIVES, bind, bind_one, by_key, rank
+
+
+@dataclasses.dataclass(frozen=True)
+class _Factored:
+    """A call's ranks, seen as (major axes, the mapped axis, minor axes)."""
+
+    op: Collective
+    name: Hashable
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        at, sizes = self.op.axes.index(self.name), self.op.sizes
+        return math.prod(sizes[:at]), sizes[at], math.prod(sizes[at + 1 :])
+
+    @property
+    def mapped(self) -> Collective:
+        return self.op.over({self.name})
+
+    @property
+    def rest(self) -> Collective:
+        return self.op.over(set(self.op.axes) - {self.name})
+
+    def unravel(self, x: Array) -> Array:
+        """Turn a leading dimension of ranks into two: (the other axes, the mapped axis)."""
+        major, size, minor = self.shape
+        x = x.reshape(major, size, minor, *x.shape[1:]).swapaxes(1, 2)
+        return lax.collapse(x, 0, 2)
+
+    def ravel(self, x: Array) -> Array:
+        """The inverse of `unravel`."""
+        major, size, minor = self.shape
+        x = x.reshape(major, minor, size, *x.shape[2:]).swapaxes(1, 2)
+        return lax.collapse(x, 0, 3)
+
+    def ranks(self) -> Array:
+        """The rank of each index of the mapped axis."""
+        _, size, minor = self.shape
+        mapped = lax.iota(np.int32, size)
+        if not self.rest.axes:
+            return mapped
+        other = rank(self.rest)
+        return (other // minor * size + mapped) * minor + other % minor
+
+
+def _batch(
+    axis: Any, xs: Sequence[Any], dims: Sequence[int | None], *, op: Collective
+) -> tuple[Sequence[Any], Sequence[int | None]]:
+    if axis.name not in op.axes:
+        return _pass_through(op, xs, dims)
+    call = _Factored(_with_spmd_axes(op, axis), axis.name)
+    if op.kind == "axis_index":
+        return [call.ranks()], [0]
+    if op.kind == "pvary":
+        return _pass_through(call.rest, xs, dims) if call.rest.axes else (xs, dims)
+    stacked = [
+        batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+        for x, dim in zip(xs, dims, strict=True)
+    ]
+    results = [_over_mapped_axis(call, x) for x in stacked]
+    return results, [None if _meaning.has_one_result(op) else 0] * len(xs)
+
+
+def _with_spmd_axes(op: Collective, axis: Any) -> Collective:
+    """Inside a `shard_map`, `spmd_axis_name` leaves each device a part of the mapped axis."""
+    at = op.axes.index(axis.name)
+    if op.sizes[at] == axis.size:
+        return op
+    names, bound = tuple(axis.spmd_name), _compat.bound_axes()
+    return op.replace(
+        axes=(*op.axes[:at], *names, *op.axes[at:]),
+        sizes=(*op.sizes[:at], *(bound[name] for name in names), axis.size, *op.sizes[at + 1 :]),
+        typed=op.typed | _compat.typed_axes(names),
+        invariant=_meaning.has_one_result(op),
+    )
+
+
+def _pass_through(
+    op: Collective, xs: Sequence[Any], dims: Sequence[int | None]
+) -> tuple[Sequence[Any], Sequence[int | None]]:
+    """The mapped axis is not one of the call's, so it is one more dimension of the data."""
+    primitive = PRIMITIVES[op.kind]
+    if op.split is None and op.concat is None:
+        return primitive.bind(*xs, op=op), dims if xs else [None]
+
+    def behind_batch(dim: int | None) -> int | None:
+        return dim if dim is None or dim < 0 else dim + 1
+
+    def rebind(batched: bool, part: list[Any]) -> list[Array]:
+        if not batched:
+            return primitive.bind(*(x for x, _ in part), op=op)
+        moved = [
+            _dtypes.exactly(functools.partial(_to_front, dim), x) if dim else x for x, dim in part
+        ]
+        shifted = op.replace(split=behind_batch(op.split), concat=behind_batch(op.concat))
+        return primitive.bind(*moved, op=shifted)
+
+    results = by_key([dim is not None for dim in dims], list(zip(xs, dims, strict=True)), rebind)
+    return results, [None if dim is None else 0 for dim in dims]
+
+
+def _to_front(dim: int, x: Array) -> Array:
+    return batching.bdim_at_front(x, dim, x.shape[dim])
+
+
+def _over_mapped_axis(call: _Factored, x: Array) -> Array:
+    call = _Factored(call.op.for_ndim(x.ndim - 1), call.name)
+    op = call.op
+    if not call.rest.axes:
+        return _meaning.apply(op, x)
+    if op.groups or op.perm is not None or (op.kind in SUMS and op.options.deterministic):
+        return _from_all_ranks(call, x)
+    if op.kind == "all_gather":
+        return _from_all_ranks(call, x)
+    if op.kind == "all_to_all":
+        return _exchange(call, x)
+    if op.kind not in MOVES:
+        return _dtypes.widened(functools.partial(_reduce, call), x)
+    assert op.source is not None
+    major, index, minor = map(int, np.unravel_index(op.source, call.shape))
+    held = _meaning.apply(call.mapped.replace(source=index), x)
+    return bind_one(call.rest.replace(source=major * call.shape[2] + minor), held)
+
+
+def _from_all_ranks(call: _Factored, x: Array) -> Array:
+    """Right for any call, at the price of holding every rank's operand."""
+    op = call.op
+    gather = call.rest.to("all_gather", groups=None, concat=0, invariant=op.invariant)
+    results = _meaning.apply(op, _dtypes.exactly(call.ravel, bind_one(gather, x)))
+    if _meaning.has_one_result(op):
+        return results
+    return _dtypes.exactly(lambda results: results[call.ranks()], results)
+
+
+def _reduce(call: _Factored, x: Array) -> Array:
+    op = call.op
+    if op.kind not in ("pmean", "reduce_scatter"):
+        return bind_one(call.rest, _meaning.apply(call.mapped, x))
+    total = _meaning.apply(call.mapped.to("psum"), x)
+    if op.split is None:
+        return _meaning.mean(op, bind_one(call.rest.replace(kind="psum"), total), op.size)
+    pieces = call.unravel(_meaning.cut(total, op.split, op.size, op.tiled))
+    return bind_one(call.rest.replace(split=0, tiled=False), pieces)
+
+
+def _exchange(call: _Factored, x: Array) -> Array:
+    split, concat, size, tiled = call.op.split, call.op.concat, call.op.size, call.op.tiled
+    assert split is not None and concat is not None
+
+    def address(x: Array) -> Array:  # -> (to: other axes, to: mapped axis, from: mapped axis, ...)
+        return call.unravel(_meaning.cut(x, split + 1, size, tiled))
+
+    def assemble(received: Array) -> Array:  # (from: other axes, from: mapped axis, ...) ->
+        return _meaning.join(call.ravel(received), concat, tiled)
+
+    (received,) = bind(
+        call.rest.replace(split=0, concat=0, tiled=False), [_dtypes.exactly(address, x)]
+    )
+    return _dtypes.exactly(jax.vmap(assemble, in_axes=1), received)
+
+
+for _primitive in PRIMITIVES.values():
+    batching.fancy_primitive_batchers[_primitive] = _batch

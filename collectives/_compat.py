@@ -1,0 +1,30 @@
+"""Everything that reaches into JAX's private modules."""
+
+from collections.abc import Hashable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+from jax._src import config, core
+
+
+def bound_axes() -> dict[Hashable, int]:
+    """The size of each axis name in scope, whether a mesh or a `vmap` bound it."""
+    return dict(core.get_axis_env().axis_sizes)
+
+
+def typed_axes(axes: Iterable[Hashable]) -> frozenset[Hashable]:
+    """Those of `axes` over which types say whether a value varies: mesh axes, under `check_vma`."""
+    if not config._check_vma.value:
+        return frozenset()
+    return frozenset(axes) & frozenset(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def untyped() -> AbstractContextManager[Any]:
+    """A context in which varying-axes types are not checked."""
+    return config._check_vma(False)
+
+
+def axis_effects(axes: Iterable[Hashable]) -> set[Any]:
+    """The effects by which JAX knows that a jaxpr uses these axis names."""
+    return {core.NamedAxisEffect(axis) for axis in axes}

@@ -1,0 +1,119 @@
+"""The description of one call, which every rule and every lowering reads."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Hashable
+from typing import Any, Literal, Self, get_args
+
+from collectives._options import Options
+
+Kind = Literal[
+    "psum",
+    "pmean",
+    "pmax",
+    "pmin",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "collective_broadcast",
+    "ppermute",
+    "pvary",
+    "axis_index",
+]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+SUMS = ("psum", "pmean", "reduce_scatter")
+EXTREMA = ("pmax", "pmin")
+MOVES = ("all_gather", "all_to_all", "collective_broadcast", "ppermute")
+
+Groups = tuple[tuple[int, ...], ...]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Collective:
+    """A validated call. Ranks are row-major over `axes`, in the order given."""
+
+    kind: Kind
+    axes: tuple[Hashable, ...]
+    sizes: tuple[int, ...]
+    options: Options
+    #: The axes over which types say whether a value varies.
+    typed: frozenset[Hashable]
+    #: Whether the result's type stops varying over the typed axes.
+    invariant: bool = False
+    groups: Groups | None = None
+    #: The operand's dimension that is cut into one piece per rank. May count from the end.
+    split: int | None = None
+    #: The result's dimension along which the ranks' pieces are joined. May count from the end.
+    concat: int | None = None
+    #: Whether pieces are runs along those dimensions, rather than single indices.
+    tiled: bool = False
+    source: int | None = None
+    perm: tuple[tuple[int, int], ...] | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def rank_groups(self) -> Groups:
+        return self.groups or (tuple(range(self.size)),)
+
+    @property
+    def group_size(self) -> int:
+        """The number of ranks that communicate: in the largest group, if they differ."""
+        return max(map(len, self.groups)) if self.groups else self.size
+
+    @property
+    def equal_groups(self) -> bool:
+        return not self.groups or len(self.groups) * self.group_size == self.size
+
+    @property
+    def shared(self) -> bool:
+        """Whether all ranks of a group get the same result."""
+        return self.split is None and self.perm is None
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def to(self, kind: Kind, **fields: Any) -> "Collective":
+        """Another collective among the same ranks."""
+        fields.setdefault("groups", self.groups)
+        return Collective(kind, self.axes, self.sizes, self.options, self.typed, **fields)
+
+    def over(self, axes: Collection[Hashable]) -> Self:
+        """The same call on some of its axes."""
+        sizes = {a: n for a, n in zip(self.axes, self.sizes, strict=True) if a in axes}
+        return self.replace(
+            axes=tuple(sizes), sizes=tuple(sizes.values()), typed=self.typed & frozenset(axes)
+        )
+
+    def for_ndim(self, ndim: int) -> Self:
+        """The same call with dimensions counted from the front, for an operand of this rank."""
+        split, concat = self.split, self.concat
+        if split is not None:
+            split %= ndim
+        if concat is not None:
+            concat %= ndim + (split is None and not self.tiled)
+        return self.replace(split=split, concat=concat)
+
+    def result_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        op, result = self.for_ndim(len(shape)), list(shape)
+        if op.split is not None:
+            result[op.split] //= op.group_size
+            if not op.tiled:
+                del result[op.split]
+        if op.concat is not None:
+            if not op.tiled:
+                result.insert(op.concat, 1)
+            result[op.concat] *= op.group_size
+        return tuple(result)
+
+    def __repr__(self) -> str:
+        """What a jaxpr shows: the axes, and whatever differs from the default."""
+        shown = [f"{axis}:{size}" for axis, size in zip(self.axes, self.sizes, strict=True)]
+        for record in (self, self.options):
+            for field in dataclasses.fields(record):
+                value = getattr(record, field.name)
+                if field.default not in (dataclasses.MISSING, value):
+                    shown.append(f"{field.name}={value}")
+        return f"({' '.join(shown)})"

@@ -1,0 +1,106 @@
+"""The types in which values are added and carried, where their own will not do."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+Move = Callable[[Array], Array]
+
+
+def is_key(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def is_complex(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.complexfloating)
+
+
+def is_float(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def is_narrow_float(dtype: Any) -> bool:
+    return is_float(dtype) and dtype.itemsize < 4
+
+
+def is_sub_byte(dtype: Any) -> bool:
+    return not is_key(dtype) and dtype != np.bool_ and jax.dtypes.itemsize_bits(dtype) < 8
+
+
+def is_emulated(dtype: Any) -> bool:
+    """Whether XLA:CPU handles this float as a wider one, which costs time and NaN payloads."""
+    return is_narrow_float(dtype) and dtype != np.float16
+
+
+def accumulator(dtype: Any) -> Any:
+    """The dtype in which values of this one are combined."""
+    if is_narrow_float(dtype):
+        return np.dtype(np.float32)
+    return np.dtype(np.int8) if is_sub_byte(dtype) else dtype
+
+
+def cast(x: Array, dtype: Any) -> Array:
+    """Like `astype`, but a weak type stays weak if the dtype is already right."""
+    return x if x.dtype == dtype else lax.convert_element_type(x, dtype)
+
+
+def widened(combine: Move, x: Array) -> Array:
+    """Apply `combine` in the accumulator's dtype, and round once."""
+    return cast(combine(cast(x, accumulator(x.dtype))), x.dtype)
+
+
+def as_bits(move: Move, x: Array) -> Array:
+    """Apply `move` to the bits of `x`, as integers. Keys and complex gain a last dimension."""
+    if is_key(x.dtype):
+        return jax.random.wrap_key_data(move(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+    if is_sub_byte(x.dtype):  # None of these has a NaN, so widening loses nothing.
+        return widened(lambda wide: as_bits(move, wide), x)
+    if is_complex(x.dtype):
+        parts = as_bits(move, jnp.stack([x.real, x.imag], axis=-1))
+        return lax.complex(parts[..., 0], parts[..., 1])
+    if x.dtype == np.bool_:
+        return move(x.astype(np.uint8)).astype(np.bool_)
+    if is_float(x.dtype):
+        return lax.bitcast_convert_type(move(_to_unsigned(x)), x.dtype)
+    return move(x)
+
+
+def exactly(move: Move, x: Array) -> Array:
+    """Apply `move`, which only rearranges, so that it keeps every bit and can be differentiated."""
+    if is_key(x.dtype):
+        return as_bits(move, x)
+    if is_sub_byte(x.dtype):
+        return widened(move, x)
+    if is_emulated(x.dtype):
+        return _relabel_p.bind(move(_relabel_p.bind(x, dtype=np.dtype(np.float32))), dtype=x.dtype)
+    return move(x)
+
+
+def _to_unsigned(x: Array) -> Array:
+    return lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+
+
+# A bit cast has no derivative. So `exactly` stands in for each narrow float with the f32 whose
+# value is its bit pattern, and back. Around a rearrangement, that pair has the derivative of a
+# pair of plain conversions.
+def _relabel(x: Array, *, dtype: Any) -> Array:
+    if dtype == np.float32:
+        return _to_unsigned(x).astype(dtype)
+    return lax.bitcast_convert_type(x.astype(f"uint{8 * dtype.itemsize}"), dtype)
+
+
+_relabel_p = Primitive("relabel")
+_relabel_p.def_impl(_relabel)
+_relabel_p.def_abstract_eval(lambda x, *, dtype: x.update(dtype=dtype, weak_type=False))
+ad.defjvp(_relabel_p, lambda tangent, x, *, dtype: tangent.astype(dtype))
+ad.primitive_transposes[_relabel_p] = lambda ct, x, *, dtype: [
+    ad.instantiate_zeros(ct).astype(x.aval.dtype)
+]
+batching.defvectorized(_relabel_p)
+mlir.register_lowering(_relabel_p, mlir.lower_fun(_relabel, multiple_results=False))

@@ -1,0 +1,55 @@
+"""The lowering rule: pack small operands, and run the strategy that the table picks for each."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.interpreters import mlir
+
+from collectives import _compat, _dtypes
+from collectives._description import Collective
+from collectives._lowering import packing, table
+from collectives._lowering.case import Case, Target
+from collectives._primitives import PRIMITIVES, by_key
+
+
+def _rule(platform: str, ctx: Any, *args: Any, op: Collective) -> Any:
+    if op.kind == "pvary":
+        return args
+    context = ctx.module_context.axis_context
+    spread = [a for a, n in context.mesh.shape.items() if n > 1 and a not in context.manual_axes]
+    target = Target(platform, tuple(context.mesh.shape.items()), partly_manual=bool(spread))
+
+    def erase(avals: Any) -> list[Any]:
+        return [a.update(manual_axis_type=a.mat.update(varying=frozenset())) for a in avals]
+
+    # The types have done their work, and `jax.lax` refuses groups while it checks them.
+    ctx = ctx.replace(avals_in=erase(ctx.avals_in), avals_out=erase(ctx.avals_out))
+    with _compat.untyped():
+        return mlir.lower_fun(functools.partial(_lower, op, target))(ctx, *args)
+
+
+def _lower(op: Collective, target: Target, *xs: Array) -> list[Array]:
+    if op.kind == "axis_index":
+        return [lax.axis_index(op.axes if len(op.axes) > 1 else op.axes[0]).astype(jnp.int32)]
+
+    def run(op: Collective, x: Array) -> Array:
+        if x.size == 0:
+            return _dtypes.as_bits(lambda bits: _empty(op.for_ndim(x.ndim), bits), x)
+        return Case(op.for_ndim(x.ndim), x, target, table.choose).run()
+
+    def run_bucket(_: Any, bucket: list[Array]) -> list[Array]:
+        return packing.run_packed(run, op, bucket) if len(bucket) > 1 else [run(op, bucket[0])]
+
+    return by_key(packing.buckets(op, xs, target), xs, run_bucket)
+
+
+def _empty(op: Collective, x: Array) -> Array:
+    return jnp.zeros(op.result_shape(x.shape), x.dtype)
+
+
+for _primitive in PRIMITIVES.values():
+    mlir.register_lowering(_primitive, functools.partial(_rule, "other"))
+    for _platform in ("cpu", "gpu"):
+        mlir.register_lowering(_primitive, functools.partial(_rule, _platform), platform=_platform)

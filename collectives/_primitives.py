@@ -1,0 +1,128 @@
+"""The primitives, their types, and the rules that keep a call's operands independent.
+
+One primitive takes all the leaves of a pytree, so that its lowering can pack them. Result `i`
+depends on operand `i` alone.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import partial_eval
+from jax.sharding import NamedSharding, PartitionSpec
+
+from collectives import _compat, _validate
+from collectives._description import KINDS, Collective
+
+K = TypeVar("K", bound=Hashable)
+PRIMITIVES = {kind: Primitive(kind) for kind in KINDS}
+
+
+def bind(op: Collective, xs: Sequence[Any]) -> list[Array]:
+    """Apply `op` to each of `xs`."""
+    if not op.axes or not xs:
+        return list(xs)
+    return PRIMITIVES[op.kind].bind(*vary(op, xs), op=op)
+
+
+def bind_one(op: Collective, x: Any) -> Array:
+    return bind(op, [x])[0]
+
+
+def vary(op: Collective, xs: Sequence[Any]) -> list[Array]:
+    """Cast each of `xs` to varying over the typed axes of `op`."""
+
+    def cast(axes: frozenset[Hashable], part: list[Any]) -> list[Any]:
+        return PRIMITIVES["pvary"].bind(*part, op=op.over(axes).to("pvary", groups=None))
+
+    missing = [op.typed - jax.typeof(x).mat.varying for x in xs]
+    return by_key(missing, xs, lambda axes, part: cast(axes, part) if axes else part)
+
+
+def rank(op: Collective) -> Array:
+    """This rank, row-major over the axes of `op`."""
+    if not op.axes:
+        return jnp.int32(0)
+    return PRIMITIVES["axis_index"].bind(op=op.to("axis_index", groups=None))[0]
+
+
+def is_source(op: Collective, rank: Array) -> Array:
+    assert op.source is not None
+    if not op.groups:
+        return rank == op.source
+    return jnp.asarray(np.isin(np.arange(op.size), [group[op.source] for group in op.groups]))[rank]
+
+
+def by_key(
+    keys: Sequence[K], xs: Sequence[Any], apply: Callable[[K, list[Any]], Sequence[Any]]
+) -> list[Any]:
+    """Call `apply` once for each distinct key, on its `xs`, and keep the results in order."""
+    positions: dict[K, list[int]] = {}
+    for position, key in enumerate(keys):
+        positions.setdefault(key, []).append(position)
+    results = list(xs)
+    for key, part in positions.items():
+        for position, result in zip(part, apply(key, [xs[i] for i in part]), strict=True):
+            results[position] = result
+    return results
+
+
+def _impl(*xs: Any, op: Collective) -> Any:
+    # The map that binds an axis evaluates the collectives over it, so this one has outlived it.
+    raise NameError(
+        f"{op.kind}: found the unbound axis name {op.axes[0]!r}, after its map has returned.\n"
+        "If this is the backward rule of a custom_vjp under vmap, use custom_jvp or take the "
+        "gradient inside the vmap."
+    )
+
+
+def _abstract_eval(*avals: Any, op: Collective) -> tuple[list[Any], set[Any]]:
+    _validate.axis_sizes(op.kind, op.axes)
+    if op.kind == "axis_index":
+        sharding = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
+        avals = (jax.core.ShapedArray((), np.int32, sharding=sharding),)
+    return [_result_type(op, aval) for aval in avals], _compat.axis_effects(op.axes)
+
+
+def _result_type(op: Collective, aval: Any) -> Any:
+    op, spec = op.for_ndim(aval.ndim), list(aval.sharding.spec)
+    if op.split is not None and not op.tiled:
+        del spec[op.split]
+    if op.concat is not None and not op.tiled:
+        spec.insert(op.concat, None)
+    varying = aval.mat.varying - op.typed if op.invariant else aval.mat.varying | op.typed
+    return aval.update(
+        shape=op.result_shape(aval.shape),
+        sharding=NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec(*spec)),
+        manual_axis_type=aval.mat.update(varying=varying),
+    )
+
+
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    eqn = rest[-1]  # Newer JAX versions pass more before it.
+    if not any(used):
+        return used, None
+    invars, outvars = (list(itertools.compress(v, used)) for v in (eqn.invars, eqn.outvars))
+    return used, eqn.replace(invars=invars, outvars=outvars)
+
+
+def _keep_known_apart(trace: Any, *tracers: Any, op: Collective) -> list[Any]:
+    return by_key(
+        [tracer.is_known() for tracer in tracers],
+        tracers,
+        lambda _, part: trace.default_process_primitive(PRIMITIVES[op.kind], part, {"op": op}),
+    )
+
+
+for _kind, _primitive in PRIMITIVES.items():
+    _primitive.multiple_results = True
+    _primitive.def_impl(_impl)
+    _primitive.def_effectful_abstract_eval(_abstract_eval)
+    if _kind != "axis_index":
+        partial_eval.dce_rules[_primitive] = _drop_unused
+        partial_eval.custom_partial_eval_rules[_primitive] = _keep_known_apart

@@ -1,0 +1,182 @@
+"""Turn a user's arguments into a description, or say what is wrong with them."""
+
+import collections
+import operator
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import jax
+
+from collectives import _compat, _dtypes, _options
+from collectives._description import MOVES, Collective, Groups, Kind
+
+AxisName = Hashable | Sequence[Hashable]
+RankGroups = Iterable[Iterable[int]] | None
+
+
+def axis_sizes(caller: str, axis_name: AxisName) -> dict[Hashable, int]:
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    bound = _compat.bound_axes()
+    for name in names:
+        if isinstance(name, set | frozenset) or not isinstance(name, Hashable):
+            raise TypeError(
+                f"{caller}: axis_name={axis_name!r} is not a name or a tuple of names.\n"
+                "Pass a tuple: its order decides how ranks are counted."
+            )
+        if name not in bound:
+            raise NameError(
+                f"{caller}: axis_name={axis_name!r} has the unbound axis name {name!r}; "
+                f"the names in scope are {list(bound)}.\nUse one of those, or bind it with "
+                f"jax.shard_map or jax.vmap(..., axis_name={name!r})."
+            )
+        if names.count(name) > 1:
+            raise ValueError(
+                f"{caller}: axis_name={axis_name!r} repeats {name!r}.\nName each axis once."
+            )
+    return {name: bound[name] for name in names}
+
+
+def describe(kind: Kind, axis_name: AxisName, groups: RankGroups = None) -> Collective:
+    sizes = axis_sizes(kind, axis_name)
+    op = Collective(
+        kind, tuple(sizes), tuple(sizes.values()), _options.current(), _compat.typed_axes(sizes)
+    )
+    return op if groups is None else op.replace(groups=_groups(op, groups))
+
+
+def integer(op: Collective, argument: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"{op.kind}: {argument}={value!r} is not an integer known at trace time.\n"
+            "Pass a Python int; under jit, make it a static argument."
+        ) from None
+
+
+def source(op: Collective, value: Any) -> int:
+    rank, size = integer(op, "source", value), min(map(len, op.rank_groups))
+    if not 0 <= rank < size:
+        raise ValueError(
+            f"{op.kind}: source={rank} is out of range for {_ranks(op, size)}.\n"
+            f"Pass 0 to {size - 1}{', counted within a group' if op.groups else ''}."
+        )
+    return rank
+
+
+def perm(op: Collective, value: Any) -> tuple[tuple[int, int], ...]:
+    fix = "Pass (source, destination) pairs of Python ints, such as [(0, 1), (1, 0)]."
+    rows = _rank_lists(op, "perm", value, fix)
+    if any(len(row) != 2 for row in rows):
+        raise ValueError(f"{op.kind}: perm={_show(rows)} has an entry that is no pair.\n{fix}")
+    for side, role in enumerate(("source", "destination")):
+        if repeats := _repeats(row[side] for row in rows):
+            raise ValueError(
+                f"{op.kind}: perm={_show(rows)} repeats {role} {repeats[0]}.\n"
+                "A rank sends once and receives once at most; use collective_broadcast to "
+                "send to many, or psum to combine."
+            )
+    return tuple((row[0], row[1]) for row in rows)
+
+
+def operand(op: Collective, x: Any) -> None:
+    try:
+        aval = jax.typeof(x)
+    except TypeError:
+        raise TypeError(
+            f"{op.kind}: x has the leaf {x!r}, which is not an array.\n"
+            "Pass arrays, scalars, or a pytree of them."
+        ) from None
+    if op.kind not in (*MOVES, "pvary") and _dtypes.is_key(aval.dtype):
+        raise TypeError(
+            f"{op.kind}: x has dtype {aval.dtype}, and PRNG keys have no arithmetic.\n"
+            "To share a key, use collective_broadcast or all_gather."
+        )
+    if (aval.mat.unreduced | aval.mat.reduced) & set(op.axes):
+        raise TypeError(
+            f"{op.kind}: x has type {aval}, which is reduced or unreduced over axis_name="
+            f"{_name(op)}.\nOnly varying and invariant values are supported; use jax.lax for it."
+        )
+
+
+def dimensions(op: Collective, shape: tuple[int, ...], split: str, concat: str) -> None:
+    """Check `op.split` and `op.concat` on one operand, under their arguments' names."""
+    if not op.equal_groups:
+        assert op.groups
+        raise ValueError(
+            f"{op.kind}: axis_index_groups={_show(op.groups)} differ in size, so the result's "
+            "shape would differ by rank.\nUse groups of one size."
+        )
+    new_dimension = op.split is None and not op.tiled
+    for argument, dim in ((split, op.split), (concat, op.concat)):
+        ndim = len(shape) + new_dimension
+        if dim is not None and not -ndim <= dim < ndim:
+            fix = f"Pass {-ndim} to {ndim - 1}." if ndim else "Give x a dimension, as in x[None]."
+            raise ValueError(
+                f"{op.kind}: {argument}={dim} is out of range for x of shape {shape}.\n{fix}"
+            )
+    if op.split is None:
+        return
+    length, size = shape[op.split], op.group_size
+    found = f"{op.kind}: {split}={op.split} has length {length} in x of shape {shape}, "
+    if length % size:
+        raise ValueError(
+            f"{found}which {_ranks(op, size)} does not divide.\n"
+            f"Use shard.{op.kind}, which takes any length."
+        )
+    if length != size and not op.tiled:
+        raise ValueError(
+            f"{found}but tiled=False needs one entry for each rank of {_ranks(op, size)}.\n"
+            f"Pass tiled=True to give each rank {length // size}."
+        )
+
+
+def _groups(op: Collective, value: Any) -> Groups:
+    fix = f"Pass lists of Python ints that hold each of the ranks 0 to {op.size - 1} once."
+    groups = _rank_lists(op, "axis_index_groups", value, fix)
+    listed = [rank for group in groups for rank in group]
+    if repeats := _repeats(listed):
+        fault = f"overlap in rank {repeats[0]}"
+    elif missing := set(range(op.size)).difference(listed):
+        fault = f"miss rank {min(missing)} of {_axis(op)}"
+    elif not all(groups):
+        fault = "include an empty group"
+    else:
+        return groups
+    raise ValueError(f"{op.kind}: axis_index_groups={_show(groups)} {fault}.\n{fix}")
+
+
+def _rank_lists(op: Collective, argument: str, value: Any, fix: str) -> Groups:
+    try:
+        rows = tuple(tuple(map(operator.index, row)) for row in value)
+    except TypeError:
+        raise TypeError(f"{op.kind}: {argument}={value!r} does not list ranks.\n{fix}") from None
+    for row in rows:
+        for rank in row:
+            if not 0 <= rank < op.size:
+                raise ValueError(
+                    f"{op.kind}: {argument}={_show(rows)} has rank {rank}, which is out of "
+                    f"range for {_axis(op)}.\nUse ranks 0 to {op.size - 1}."
+                )
+    return rows
+
+
+def _repeats(ranks: Iterable[int]) -> list[int]:
+    return [rank for rank, count in collections.Counter(ranks).items() if count > 1]
+
+
+def _show(rows: Groups) -> str:
+    text = str([list(row) for row in rows])
+    return text if len(text) < 200 else f"{text[:200]}..."
+
+
+def _name(op: Collective) -> str:
+    return repr(op.axes[0] if len(op.axes) == 1 else op.axes)
+
+
+def _axis(op: Collective) -> str:
+    return f"axis {_name(op)} (size {op.size})"
+
+
+def _ranks(op: Collective, size: int) -> str:
+    return f"a group of axis {_name(op)} (size {size})" if op.groups else _axis(op)

@@ -1,0 +1,149 @@
+"""The collectives in plain NumPy: an oracle that shares no code with the JAX rules.
+
+Each function takes the operands of all ranks, stacked along a leading dimension, and returns
+their results stacked the same way. Other arguments are those of the function of the same name in
+`collectives`, less `axis_name`, and dimensions count within one rank's operand.
+
+Sums add in the order in which a group lists its ranks, narrow floats in f32.
+
+    >>> from collectives import reference
+    >>> reference.psum([1, 2, 3, 4], axis_index_groups=[[0, 2], [1, 3]])
+    array([4, 6, 4, 6])
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+__all__ = [
+    "all_gather",
+    "all_to_all",
+    "collective_broadcast",
+    "pmax",
+    "pmean",
+    "pmin",
+    "ppermute",
+    "psum",
+    "reduce_scatter",
+]
+
+_Array = NDArray[Any]
+_Groups = Iterable[Sequence[int]] | None
+
+
+def psum(x: ArrayLike, *, axis_index_groups: _Groups = None) -> _Array:
+    """Each rank gets the sum of its group."""
+    return _each_rank(x, axis_index_groups, lambda group, _: _total(group))
+
+
+def pmean(x: ArrayLike, *, axis_index_groups: _Groups = None) -> _Array:
+    """Each rank gets the mean of its group."""
+    x = np.asarray(x)
+    if _is_integer(x.dtype):
+        x = x.astype(np.float64 if x.itemsize == 8 else np.float32)
+
+    def mean(group: _Array, _: int) -> _Array:
+        total = _total(_widen(group))
+        return (total / total.dtype.type(len(group))).astype(group.dtype)
+
+    return _each_rank(x, axis_index_groups, mean)
+
+
+def pmax(x: ArrayLike, *, axis_index_groups: _Groups = None) -> _Array:
+    """Each rank gets the elementwise maximum of its group. NaN wins."""
+    return _each_rank(x, axis_index_groups, lambda g, _: _widen(g).max(axis=0).astype(g.dtype))
+
+
+def pmin(x: ArrayLike, *, axis_index_groups: _Groups = None) -> _Array:
+    """Each rank gets the elementwise minimum of its group. NaN wins."""
+    return _each_rank(x, axis_index_groups, lambda g, _: _widen(g).min(axis=0).astype(g.dtype))
+
+
+def all_gather(
+    x: ArrayLike, *, axis: int = 0, tiled: bool = False, axis_index_groups: _Groups = None
+) -> _Array:
+    """Each rank gets the operands of its group, in the group's order."""
+    return _each_rank(x, axis_index_groups, lambda group, _: _join(list(group), axis, tiled))
+
+
+def reduce_scatter(
+    x: ArrayLike,
+    *,
+    scatter_dimension: int = 0,
+    tiled: bool = False,
+    axis_index_groups: _Groups = None,
+) -> _Array:
+    """The rank at position `i` of a group gets piece `i` of the group's sum."""
+
+    def receive(group: _Array, position: int) -> _Array:
+        return _piece(_total(group), position, len(group), scatter_dimension, tiled)
+
+    return _each_rank(x, axis_index_groups, receive)
+
+
+def all_to_all(
+    x: ArrayLike,
+    split_axis: int,
+    concat_axis: int,
+    *,
+    tiled: bool = False,
+    axis_index_groups: _Groups = None,
+) -> _Array:
+    """The rank at position `i` of a group gets piece `i` from each of its members."""
+
+    def receive(group: _Array, position: int) -> _Array:
+        pieces = [_piece(sent, position, len(group), split_axis, tiled) for sent in group]
+        return _join(pieces, concat_axis, tiled)
+
+    return _each_rank(x, axis_index_groups, receive)
+
+
+def collective_broadcast(x: ArrayLike, source: int, *, axis_index_groups: _Groups = None) -> _Array:
+    """Each rank gets the operand at position `source` of its group."""
+    return _each_rank(x, axis_index_groups, lambda group, _: group[source, ...])
+
+
+def ppermute(x: ArrayLike, perm: Iterable[tuple[int, int]]) -> _Array:
+    """Each destination gets the operand of its source, and any other rank gets zeros."""
+    x = np.asarray(x)
+    result = np.zeros(x.shape, x.dtype)
+    for source, destination in perm:
+        result[destination, ...] = x[source, ...]
+    return result
+
+
+def _each_rank(x: ArrayLike, groups: _Groups, receive: Callable[[_Array, int], _Array]) -> _Array:
+    x = np.asarray(x)
+    results = {}
+    for ranks in [range(len(x))] if groups is None else groups:
+        operands = x[list(ranks)]
+        for position, rank in enumerate(ranks):
+            results[rank] = receive(operands, position)
+    return np.stack([results[rank] for rank in range(len(x))])
+
+
+def _is_integer(dtype: np.dtype[Any]) -> bool:
+    return dtype.name.startswith(("bool", "int", "uint"))
+
+
+def _widen(x: _Array) -> _Array:
+    if x.itemsize >= 4:
+        return x
+    return x.astype(np.int32 if _is_integer(x.dtype) else np.float32)
+
+
+def _total(group: _Array) -> _Array:
+    total = np.asarray(functools.reduce(np.add, _widen(group)))
+    return total if group.dtype == np.bool_ else total.astype(group.dtype)
+
+
+def _piece(x: _Array, position: int, count: int, axis: int, tiled: bool) -> _Array:
+    piece = np.split(x, count, axis)[position]
+    return piece if tiled else piece.squeeze(axis)
+
+
+def _join(pieces: list[_Array], axis: int, tiled: bool) -> _Array:
+    return np.concatenate(pieces, axis) if tiled else np.stack(pieces, axis)

@@ -1,0 +1,1 @@
+"""Arrays of any size on any mesh."""
