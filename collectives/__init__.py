@@ -1,7 +1,7 @@
 """Named-axis collectives that mean the same under `shard_map` and `vmap`, on any backend."""
 
 # Imported for the rules that they register.
-from collectives import _autodiff, _batching, _lowering  # noqa: F401
+from collectives import _autodiff, _batching, _lowering, _partial_eval  # noqa: F401
 from collectives import reference as reference
 from collectives._api import (
     all_gather,

@@ -12,8 +12,8 @@ from jax import Array, lax
 from jax.interpreters import batching
 
 from collectives import _compat, _dtypes, _meaning
-from collectives._description import MOVES, SUMS, Collective
-from collectives._primitives import PRIMITIVES, bind, bind_one, by_key, rank
+from collectives._description import EXTREMA, SUMS, Collective
+from collectives._primitives import PRIMITIVES, bind_one, by_key, rank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,14 +123,14 @@ def _over_mapped_axis(call: _Factored, x: Array) -> Array:
     op = call.op
     if not call.rest.axes:
         return _meaning.apply(op, x)
-    if op.groups or op.perm is not None or (op.kind in SUMS and op.options.deterministic):
-        return _from_all_ranks(call, x)
-    if op.kind == "all_gather":
+    # In two stages, a sum would add in another order, and ties would share a gradient unevenly.
+    in_order = op.kind in SUMS and op.options.deterministic
+    if op.groups or in_order or op.kind in ("all_gather", "ppermute", *EXTREMA):
         return _from_all_ranks(call, x)
     if op.kind == "all_to_all":
         return _exchange(call, x)
-    if op.kind not in MOVES:
-        return _dtypes.widened(functools.partial(_reduce, call), x)
+    if op.kind in SUMS:
+        return _dtypes.widened(functools.partial(_sum, call), x)
     assert op.source is not None
     major, index, minor = map(int, np.unravel_index(op.source, call.shape))
     held = _meaning.apply(call.mapped.replace(source=index), x)
@@ -147,15 +147,14 @@ def _from_all_ranks(call: _Factored, x: Array) -> Array:
     return _dtypes.exactly(lambda results: results[call.ranks()], results)
 
 
-def _reduce(call: _Factored, x: Array) -> Array:
+def _sum(call: _Factored, x: Array) -> Array:
     op = call.op
-    if op.kind not in ("pmean", "reduce_scatter"):
-        return bind_one(call.rest, _meaning.apply(call.mapped, x))
     total = _meaning.apply(call.mapped.to("psum"), x)
-    if op.split is None:
-        return _meaning.mean(op, bind_one(call.rest.replace(kind="psum"), total), op.size)
-    pieces = call.unravel(_meaning.cut(total, op.split, op.size, op.tiled))
-    return bind_one(call.rest.replace(split=0, tiled=False), pieces)
+    if op.split is not None:
+        pieces = call.unravel(_meaning.cut(total, op.split, op.size, op.tiled))
+        return bind_one(call.rest.replace(split=0, tiled=False), pieces)
+    total = bind_one(call.rest.replace(kind="psum"), total)
+    return _meaning.mean(op, total, op.size) if op.kind == "pmean" else total
 
 
 def _exchange(call: _Factored, x: Array) -> Array:
@@ -168,9 +167,8 @@ def _exchange(call: _Factored, x: Array) -> Array:
     def assemble(received: Array) -> Array:  # (from: other axes, from: mapped axis, ...) ->
         return _meaning.join(call.ravel(received), concat, tiled)
 
-    (received,) = bind(
-        call.rest.replace(split=0, concat=0, tiled=False), [_dtypes.exactly(address, x)]
-    )
+    exchange = call.rest.replace(split=0, concat=0, tiled=False)
+    received = bind_one(exchange, _dtypes.exactly(address, x))
     return _dtypes.exactly(jax.vmap(assemble, in_axes=1), received)
 
 

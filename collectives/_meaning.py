@@ -40,8 +40,9 @@ def join(pieces: Array, dim: int, tiled: bool) -> Array:
 def mean(op: Collective, total: Array, count: int | Array) -> Array:
     divisor = lax.full_like(total, count)
     if op.options.deterministic:
-        # XLA turns division by a constant it can see into multiplication, which rounds otherwise.
-        divisor = lax.optimization_barrier(divisor)
+        # XLA turns division by a constant or a broadcast into multiplication, which rounds
+        # otherwise. The select makes the divisor as batched as the total.
+        divisor = lax.optimization_barrier(lax.select(total == 0, divisor, divisor))
     return lax.div(total, divisor)
 
 

@@ -1,10 +1,9 @@
-"""The primitives, their types, and the rules that keep a call's operands independent.
+"""The primitives, their types, and how to bind them.
 
 One primitive takes all the leaves of a pytree, so that its lowering can pack them. Result `i`
 depends on operand `i` alone.
 """
 
-import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -13,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import partial_eval
 from jax.sharding import NamedSharding, PartitionSpec
 
 from collectives import _compat, _validate
@@ -76,8 +74,7 @@ def _impl(*xs: Any, op: Collective) -> Any:
     # The map that binds an axis evaluates the collectives over it, so this one has outlived it.
     raise NameError(
         f"{op.kind}: found the unbound axis name {op.axes[0]!r}, after its map has returned.\n"
-        "If this is the backward rule of a custom_vjp under vmap, use custom_jvp or take the "
-        "gradient inside the vmap."
+        "If this is the backward rule of a custom_vjp under vmap, take the gradient inside the vmap."
     )
 
 
@@ -103,26 +100,7 @@ def _result_type(op: Collective, aval: Any) -> Any:
     )
 
 
-def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    eqn = rest[-1]  # Newer JAX versions pass more before it.
-    if not any(used):
-        return used, None
-    invars, outvars = (list(itertools.compress(v, used)) for v in (eqn.invars, eqn.outvars))
-    return used, eqn.replace(invars=invars, outvars=outvars)
-
-
-def _keep_known_apart(trace: Any, *tracers: Any, op: Collective) -> list[Any]:
-    return by_key(
-        [tracer.is_known() for tracer in tracers],
-        tracers,
-        lambda _, part: trace.default_process_primitive(PRIMITIVES[op.kind], part, {"op": op}),
-    )
-
-
-for _kind, _primitive in PRIMITIVES.items():
+for _primitive in PRIMITIVES.values():
     _primitive.multiple_results = True
     _primitive.def_impl(_impl)
     _primitive.def_effectful_abstract_eval(_abstract_eval)
-    if _kind != "axis_index":
-        partial_eval.dce_rules[_primitive] = _drop_unused
-        partial_eval.custom_partial_eval_rules[_primitive] = _keep_known_apart

@@ -3,9 +3,11 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import mlir
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from collectives import _compat, _dtypes
 from collectives._description import Collective
@@ -21,12 +23,16 @@ def _rule(platform: str, ctx: Any, *args: Any, op: Collective) -> Any:
     spread = [a for a, n in context.mesh.shape.items() if n > 1 and a not in context.manual_axes]
     target = Target(platform, tuple(context.mesh.shape.items()), partly_manual=bool(spread))
 
-    def erase(avals: Any) -> list[Any]:
-        return [a.update(manual_axis_type=a.mat.update(varying=frozenset())) for a in avals]
+    # Types have done their work. While it checks them, `jax.lax` refuses groups and some reshapes.
+    mesh = jax.sharding.get_abstract_mesh()
+    mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
 
-    # The types have done their work, and `jax.lax` refuses groups while it checks them.
-    ctx = ctx.replace(avals_in=erase(ctx.avals_in), avals_out=erase(ctx.avals_out))
-    with _compat.untyped():
+    def erase(aval: Any) -> Any:
+        invariant = aval.mat.update(varying=frozenset())
+        return aval.update(manual_axis_type=invariant, sharding=NamedSharding(mesh, PartitionSpec()))
+
+    with _compat.untyped(), jax.sharding.use_abstract_mesh(mesh):
+        ctx = ctx.replace(avals_in=[*map(erase, ctx.avals_in)], avals_out=[*map(erase, ctx.avals_out)])
         return mlir.lower_fun(functools.partial(_lower, op, target))(ctx, *args)
 
 

@@ -24,20 +24,15 @@ def native(case: Case) -> Array:
         return _permute(op, case.target, x)
     if op.kind == "pmean":
         return _meaning.mean(op, case.step(op.replace(kind="psum"), x), _own_group_size(case))
-    ranks: dict[str, Any] = {"axis_name": op.axes, "axis_index_groups": op.groups}
-    if op.split is None and op.concat is None:
-        return getattr(lax, op.kind)(x, **ranks)
-    if op.split is not None and op.concat is not None:
-        return lax.all_to_all(
-            x, split_axis=op.split, concat_axis=op.concat, tiled=op.tiled, **ranks
-        )
-    # Only the tiled forms keep track of Explicit axes on JAX 0.10.
-    if op.concat is not None:
-        x = x if op.tiled else lax.expand_dims(x, [op.concat])
-        return lax.all_gather(x, axis=op.concat, tiled=True, **ranks)
-    assert op.split is not None
-    x = lax.psum_scatter(x, scatter_dimension=op.split, tiled=True, **ranks)
-    return x if op.tiled else lax.squeeze(x, [op.split])
+    common: dict[str, Any] = {"axis_name": op.axes, "axis_index_groups": op.groups}
+    match op.split, op.concat:
+        case int(split), int(concat):
+            return lax.all_to_all(x, split_axis=split, concat_axis=concat, tiled=op.tiled, **common)
+        case int(split), None:
+            return lax.psum_scatter(x, scatter_dimension=split, tiled=op.tiled, **common)
+        case None, int(concat):
+            return lax.all_gather(x, axis=concat, tiled=op.tiled, **common)
+    return getattr(lax, op.kind)(x, **common)
 
 
 def _own_group_size(case: Case) -> int | Array:
