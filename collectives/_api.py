@@ -1,5 +1,6 @@
 """The public functions. Each validates its arguments, describes the call and binds it."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -240,7 +241,7 @@ def _all_reduce(kind: Kind, x: PyTree, axis_name: AxisName, groups: RankGroups) 
 
 def _call(op: Collective, x: PyTree, *, split: str = "", concat: str = "") -> PyTree:
     """Bind `op` on the leaves of `x`. `split` and `concat` name those arguments in errors."""
-    leaves, tree = jax.tree.flatten(x)
+    leaves, tree = jax.tree.flatten(x, is_leaf=functools.partial(_validate.container, op))
     for leaf in leaves:
         _validate.operand(op, leaf)
         if split or concat:

@@ -13,6 +13,11 @@ def bound_axes() -> dict[Hashable, int]:
     return dict(core.get_axis_env().axis_sizes)
 
 
+def is_tracing() -> bool:
+    """Whether any transformation is in progress."""
+    return not core.trace_state_clean()
+
+
 def typed_axes(axes: Iterable[Hashable]) -> frozenset[Hashable]:
     """Those of `axes` over which types say whether a value varies: mesh axes, under `check_vma`."""
     if not config._check_vma.value:

@@ -79,6 +79,13 @@ def perm(op: Collective, value: Any) -> tuple[tuple[int, int], ...]:
     return tuple((row[0], row[1]) for row in rows)
 
 
+def container(op: Collective, node: Any) -> bool:
+    """Let a pytree node whose leaves are not plain values refuse. Never makes it a leaf."""
+    if hasattr(type(node), "_check_collective"):
+        node._check_collective(op.kind, op.axes)
+    return False
+
+
 def operand(op: Collective, x: Any) -> None:
     try:
         aval = jax.typeof(x)

@@ -25,21 +25,20 @@ def widen(case: Case) -> Array:
 
 def exchange(case: Case) -> Array:
     """Send each rank the terms of its piece, add them there in rank order, and gather."""
-    op = case.op
+    to_owners = case.op.to("all_to_all", split=0, concat=0)
+    return _sum_by_pieces(case, lambda pieces: list(case.step(to_owners, pieces)))
 
-    def add(terms: Array) -> Array:
-        # Written out, this is one vectorised loop. A reduction is up to 20 times slower on CPU.
-        wide = (term.astype(_dtypes.accumulator(case.dtype)) for term in terms)
-        total = functools.reduce(operator.add, wide)
-        total = _meaning.mean(op, total, len(terms)) if op.kind == "pmean" else total
-        return total.astype(case.dtype)
 
-    def scatter(pieces: Array) -> Array:
-        return add(case.step(op.to("all_to_all", split=0, concat=0), pieces))
+def swap(case: Case) -> Array:
+    """`exchange` within pairs, where a rank's own term need not be copied."""
+    perm = tuple(send for a, b in case.op.rank_groups for send in ((a, b), (b, a)))
+    to_peer = case.op.to("ppermute", groups=None, perm=perm)
 
-    if op.split is None:
-        return _scatter_and_gather(case, scatter)
-    return scatter(_meaning.cut(case.x, op.split, op.group_size, op.tiled))
+    def terms(pieces: Array) -> list[Array]:
+        own = is_source(case.op.replace(source=1), case.rank()).astype(np.int32)
+        return [pieces[own], case.step(to_peer, pieces[1 - own])]
+
+    return _sum_by_pieces(case, terms)
 
 
 def gather_all(case: Case) -> Array:
@@ -89,6 +88,21 @@ def send_to_peer(case: Case) -> Array:
         return jnp.where(is_source(op, case.rank()), x, received)
 
     return _dtypes.as_bits(send, case.x) if _dtypes.is_emulated(case.dtype) else send(case.x)
+
+
+def _sum_by_pieces(case: Case, terms_of_own_piece: Callable[[Array], list[Array]]) -> Array:
+    op = case.op
+
+    def scatter(pieces: Array) -> Array:
+        # Written out, this is one vectorised loop. A reduction is up to 20 times slower on CPU.
+        terms = [t.astype(_dtypes.accumulator(case.dtype)) for t in terms_of_own_piece(pieces)]
+        total = functools.reduce(operator.add, terms)
+        total = _meaning.mean(op, total, len(terms)) if op.kind == "pmean" else total
+        return total.astype(case.dtype)
+
+    if op.split is None:
+        return _scatter_and_gather(case, scatter)
+    return scatter(_meaning.cut(case.x, op.split, op.group_size, op.tiled))
 
 
 def _sum_of_source(case: Case, add: Callable[[Array], Array], x: Array) -> Array:

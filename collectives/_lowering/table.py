@@ -16,7 +16,7 @@ from collectives._lowering.case import Case
 from collectives._lowering.native import native
 
 #: Below this many bytes a collective costs its latency, so one beats two.
-LARGE = 256 * 1024
+LARGE = 1024 * 1024
 
 
 class Row(NamedTuple):
@@ -41,6 +41,10 @@ def _emulated(case: Case) -> bool:
 
 def _large_on_cpu(case: Case) -> bool:
     return case.cpu and case.divisible and case.nbytes >= LARGE
+
+
+def _pairs(case: Case) -> bool:
+    return case.op.equal_groups and case.op.group_size == 2
 
 
 def _lacks_broadcast(case: Case) -> bool:
@@ -72,7 +76,10 @@ TABLE = (
         lambda c: c.cpu and c.target.partly_manual and _emulated(c),
         required=True,
     ),
-    # XLA:CPU adds f16 and fp8 one element at a time: 3 to 6 times. It sends bf16 as f32.
+    # XLA:CPU sends bf16 as f32: 1.7 to 2.5 times between two ranks.
+    Row(strategies.swap, SUMS, lambda c: _narrow(c) and _large_on_cpu(c) and _pairs(c)),
+    # It adds f16 and fp8 one element at a time: 3 to 6 times. In bf16 only an all-reduce gains.
+    Row(strategies.widen, ("reduce_scatter",), lambda c: c.dtype == jnp.bfloat16),
     Row(strategies.exchange, SUMS, lambda c: _narrow(c) and _large_on_cpu(c)),
     # Narrow floats accumulate in f32 on every platform.
     Row(strategies.widen, SUMS, _narrow),
@@ -80,7 +87,7 @@ TABLE = (
     Row(strategies.widen, EXTREMA, lambda c: _narrow(c) and c.dtype.itemsize == 1),
     Row(strategies.ordered_integers, EXTREMA, lambda c: _dtypes.is_float(c.dtype)),
     # 1.7 times a masked sum in f32, where adding the bits gives 0.8.
-    Row(strategies.send_to_peer, _BROADCAST, lambda c: c.cpu and c.divisible and c.op.group_size == 2),
+    Row(strategies.send_to_peer, _BROADCAST, lambda c: c.cpu and _pairs(c)),
     # 0.9 times in f32 on 8 devices, where `masked_sum` gives 0.7.
     Row(
         strategies.masked_scatter,
