@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+import shard
+
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -29,4 +31,4 @@ def _release_executables():
 
 @pytest.fixture(scope="session", autouse=True)
 def _docstring_names(doctest_namespace):
-    doctest_namespace.update(jax=jax, jnp=jnp, np=np)
+    doctest_namespace.update(jax=jax, jnp=jnp, np=np, shard=shard)

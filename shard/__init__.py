@@ -1,1 +1,78 @@
-"""Arrays of any size on any mesh."""
+"""Arrays of any size on any mesh. Padding never reaches a result or a gradient."""
+
+from shard._array import Array, visualize
+from shard._block import Block
+from shard._collectives import all_gather, all_to_all, collective_broadcast, psum, reduce_scatter
+from shard._einsum import einsum
+from shard._elementwise import where
+from shard._from_local import from_local
+from shard._grad import grad, value_and_grad
+from shard._jit import jit
+from shard._map import shard_map, vmap
+from shard._partition import Balanced, Chunks, Sizes
+from shard._put import put, reshard
+from shard._ragged import ragged, ragged_all_to_all
+from shard._sequence import cumsum, halo, roll, take, top_k
+from shard._statistics import (
+    all,
+    any,
+    argmax,
+    argmin,
+    log_softmax,
+    logsumexp,
+    max,
+    mean,
+    min,
+    norm,
+    prod,
+    softmax,
+    std,
+    sum,
+    var,
+)
+
+__all__ = [
+    "Array",
+    "Balanced",
+    "Block",
+    "Chunks",
+    "Sizes",
+    "all",
+    "all_gather",
+    "all_to_all",
+    "any",
+    "argmax",
+    "argmin",
+    "collective_broadcast",
+    "cumsum",
+    "einsum",
+    "from_local",
+    "grad",
+    "halo",
+    "jit",
+    "log_softmax",
+    "logsumexp",
+    "max",
+    "mean",
+    "min",
+    "norm",
+    "prod",
+    "psum",
+    "put",
+    "ragged",
+    "ragged_all_to_all",
+    "reduce_scatter",
+    "reshard",
+    "roll",
+    "shard_map",
+    "softmax",
+    "std",
+    "sum",
+    "take",
+    "top_k",
+    "value_and_grad",
+    "var",
+    "visualize",
+    "vmap",
+    "where",
+]

@@ -23,12 +23,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "Time each collective beside jax.lax, interleaved in one run, and check its values. "
         "With no --size, --dtypes or --leaves, run 4 MiB in four dtypes, and 200 small leaves."
     )
-    parser.add_argument("--ops", nargs="+", choices=OPS, default=MAIN, metavar="OP", help=", ".join(OPS))
+    parser.add_argument(
+        "--ops", nargs="+", choices=OPS, default=MAIN, metavar="OP", help=", ".join(OPS)
+    )
     parser.add_argument("--dtypes", nargs="+", type=_dtype, metavar="DTYPE")
-    parser.add_argument("--size", nargs="+", type=_size, help="bytes of a leaf on a rank, such as 4M")
+    parser.add_argument(
+        "--size", nargs="+", type=_size, help="bytes of a leaf on a rank, such as 4M"
+    )
     parser.add_argument("--leaves", type=_positive, help="leaves in the pytree")
-    parser.add_argument("--devices", nargs="+", type=_positive, help="default: 2 and 8 on CPU, else all")
-    parser.add_argument("--seconds", type=float, default=1.0, help="time spent on a row (default: 1)")
+    parser.add_argument(
+        "--devices", nargs="+", type=_positive, help="default: 2 and 8 on CPU, else all"
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=1.0, help="time spent on a row (default: 1)"
+    )
     parser.set_defaults(run=functools.partial(_run, parser))
 
 
@@ -38,16 +46,31 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if max(counts) > jax.device_count():
         parser.error(f"--devices {max(counts)}: this host has {jax.device_count()}")
     if args.size or args.dtypes or args.leaves:
-        dtypes, sizes = args.dtypes or [np.dtype(np.float32)], args.size or [4096 if args.leaves else 4 << 20]
+        dtypes, sizes = (
+            args.dtypes or [np.dtype(np.float32)],
+            args.size or [4096 if args.leaves else 4 << 20],
+        )
         loads = list(itertools.product(dtypes, sizes, [args.leaves or 1]))
     else:
         loads = [(jnp.dtype(name), 4 << 20, 1) for name in _DTYPES]
         loads.append((np.dtype(np.float32), 256, 200))
 
     allocator = " ".join(f"{k}={v}" for k, v in os.environ.items() if k.startswith("MALLOC_"))
-    print(f"# JAX {jax.__version__} on {jax.devices()[0].device_kind}; {allocator or 'default allocator'}")
+    print(
+        f"# JAX {jax.__version__} on {jax.devices()[0].device_kind}; {allocator or 'default allocator'}"
+    )
     print("# Median times. Size is the bytes of one leaf on one rank. Speed-up is jax.lax / ours.")
-    header = "op", "dtype", "devices", "leaves", "size", "ours (us)", "lax (us)", "speed-up", "wrong"
+    header = (
+        "op",
+        "dtype",
+        "devices",
+        "leaves",
+        "size",
+        "ours (us)",
+        "lax (us)",
+        "speed-up",
+        "wrong",
+    )
     print(_ROW.format(*header))
     wrong = 0
     for (dtype, size, leaves), devices in itertools.product(loads, counts):

@@ -29,10 +29,14 @@ def _rule(platform: str, ctx: Any, *args: Any, op: Collective) -> Any:
 
     def erase(aval: Any) -> Any:
         invariant = aval.mat.update(varying=frozenset())
-        return aval.update(manual_axis_type=invariant, sharding=NamedSharding(mesh, PartitionSpec()))
+        return aval.update(
+            manual_axis_type=invariant, sharding=NamedSharding(mesh, PartitionSpec())
+        )
 
     with _compat.untyped(), jax.sharding.use_abstract_mesh(mesh):
-        ctx = ctx.replace(avals_in=[*map(erase, ctx.avals_in)], avals_out=[*map(erase, ctx.avals_out)])
+        ctx = ctx.replace(
+            avals_in=[*map(erase, ctx.avals_in)], avals_out=[*map(erase, ctx.avals_out)]
+        )
         return mlir.lower_fun(functools.partial(_lower, op, target))(ctx, *args)
 
 

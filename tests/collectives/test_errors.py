@@ -74,7 +74,8 @@ def test_a_collective_that_outlives_its_map_says_so():
 
 
 @pytest.mark.parametrize(
-    ("settings", "error"), [({"lowering": "fast"}, ValueError), ({"deterministic": "no"}, TypeError)]
+    ("settings", "error"),
+    [({"lowering": "fast"}, ValueError), ({"deterministic": "no"}, TypeError)],
 )
 def test_unknown_options_are_refused(settings, error):
     with pytest.raises(error, match=next(iter(settings))), c.options(**settings):

@@ -68,7 +68,9 @@ def test_gradient_inside_the_map_follows_jax_lax(where, psum, broadcast, pmax):
         return context.map(jax.grad(call.ours(context.axes)))(x)
 
     assert_close(gradient(Call("psum", ())), np.full(6, psum, np.float32))
-    assert_close(gradient(Call("collective_broadcast", (), {"source": 1})), (x == 1) * np.float32(broadcast))
+    assert_close(
+        gradient(Call("collective_broadcast", (), {"source": 1})), (x == 1) * np.float32(broadcast)
+    )
     assert_close(gradient(Call("pmax", ())), (x == 5) * np.float32(pmax))
 
 
@@ -94,7 +96,9 @@ def test_loops_carry_collectives(context):
     ring = [(rank, (rank + 1) % 6) for rank in range(6)]
 
     def step(x):
-        return collectives.ppermute(x, context.axes, ring) + collectives.pbroadcast(x, context.axes, 0)
+        return collectives.ppermute(x, context.axes, ring) + collectives.pbroadcast(
+            x, context.axes, 0
+        )
 
     def body(x):
         x, _ = lax.scan(lambda x, _: (step(x), None), x, length=2)

@@ -1,0 +1,99 @@
+"""Match a user's shardings, specs and `splits` to the leaves of a pytree."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from collectives._compat import is_tracing
+from shard import _layout
+from shard._layout import AnyMesh, Layout, Rules
+
+#: What decides a leaf's layout: the layout that it has, or else its shape.
+Signature = Layout | tuple[int, ...]
+
+
+def spread(
+    caller: str, argument: str, prefix: Any, tree: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> list[Any]:
+    """An entry of the pytree `prefix` for each leaf of `tree`."""
+    if isinstance(prefix, list) and type(tree) is tuple:
+        prefix = tuple(prefix)
+    entries: list[Any] = []
+
+    def repeat(entry: Any, subtree: Any) -> None:
+        entries.extend([entry] * len(jax.tree.leaves(subtree, is_leaf)))
+
+    try:
+        jax.tree.map(repeat, prefix, tree, is_leaf=lambda x: x is None or _is_rules(x))
+    except ValueError:
+        structure = jax.tree.structure(tree, is_leaf)
+        raise ValueError(
+            f"{caller}: {argument}={prefix!r} does not match {structure}.\n"
+            "Pass one entry for everything, or a pytree prefix with an entry for each part."
+        ) from None
+    return entries
+
+
+def layouts(
+    caller: str,
+    signatures: Sequence[Signature],
+    targets: Sequence[tuple[AnyMesh, Any] | None],
+    rules: Sequence[Rules | None],
+) -> list[Layout | None]:
+    """Each leaf's layout, from a mesh and a spec for it, or else from the one that it has."""
+    results: list[Layout | None] = []
+    for signature, target, rule in zip(signatures, targets, rules, strict=True):
+        if rule is not None and not _is_rules(rule):
+            raise TypeError(
+                f"{caller}: splits has the entry {rule!r}, which names no dimension.\n"
+                "Pass a dict such as {0: shard.Balanced()}, or a pytree of them."
+            )
+        like = signature if isinstance(signature, Layout) else None
+        target = target or (like and (like.mesh, like.spec))
+        shape = signature.shape if isinstance(signature, Layout) else signature
+        results.append(_layout.build(caller, shape, *target, rule, like) if target else None)
+    return results
+
+
+def check_rules_apply(
+    caller: str, rules: Sequence[Rules | None], layouts: Sequence[Layout | None]
+) -> None:
+    """A rule passes over leaves whose dimension is not split, but must apply to some leaf."""
+    applies: dict[tuple[int, int], bool] = {}
+    for rule, layout in zip(rules, layouts, strict=True):
+        splits = layout.splits if layout else ()
+        for dim in rule or ():
+            here = -len(splits) <= dim < len(splits) and splits[dim] is not None
+            applies[id(rule), dim] = applies.get((id(rule), dim), False) or here
+    for (_, dim), applied in applies.items():
+        if not applied:
+            raise ValueError(
+                f"{caller}: splits has a rule for dimension {dim}, which no spec splits.\n"
+                "Name a mesh axis for that dimension, or remove the rule."
+            )
+
+
+def mesh_and_spec(caller: str, argument: str, sharding: Any) -> tuple[AnyMesh, Any]:
+    if isinstance(sharding, NamedSharding):
+        return sharding.mesh, sharding.spec
+    if isinstance(sharding, PartitionSpec):
+        mesh = jax.sharding.get_abstract_mesh() if is_tracing() else jax.sharding.get_mesh()
+        if not mesh.empty:
+            return mesh, sharding
+    raise TypeError(
+        f"{caller}: {argument} has the entry {sharding!r}, which names no mesh.\n"
+        "Pass NamedSharding(mesh, spec), or a PartitionSpec under jax.set_mesh."
+    )
+
+
+def _is_rules(x: Any) -> bool:
+    if not isinstance(x, Mapping):
+        return False
+    return all(
+        isinstance(key, int) and not isinstance(value, _NOT_RULES) for key, value in x.items()
+    )
+
+
+_NOT_RULES = (Mapping, NamedSharding, PartitionSpec, tuple, list, type(None))

@@ -1,0 +1,122 @@
+"""`shard.Array`: an array of any size, split over a mesh."""
+
+import math
+from typing import Any, NoReturn, Self
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from shard import _layout
+from shard._layout import Box, Layout
+from shard._partition import Sizes
+
+
+class Array:
+    """An array split over a mesh, stored with padding. `shard.put` makes one.
+
+    It is not a pytree, so nothing can reach its padding by accident. Compute on it with
+    `shard.jit` or `shard.shard_map`, and read it with `np.asarray`.
+    """
+
+    __slots__ = ("__weakref__", "_data", "_layout")
+    __module__ = "shard"
+
+    def __init__(self, data: jax.Array, layout: Layout) -> None:
+        self._data = data
+        self._layout = layout
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The true shape."""
+        return self._layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self._data.dtype
+
+    @property
+    def sharding(self) -> NamedSharding:
+        return self._layout.sharding
+
+    @property
+    def splits(self) -> dict[int, Sizes]:
+        """The ranks' lengths along each split dimension, in the form that `splits=` takes."""
+        return {d: Sizes(s.partition.lengths) for d, s in enumerate(self._layout.splits) if s}
+
+    @property
+    def padded(self) -> jax.Array:
+        """The storage. What its padding holds is unspecified."""
+        return self._data
+
+    def block_until_ready(self) -> Self:
+        self._data.block_until_ready()
+        return self
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("A shard.Array is in pieces, so it cannot be read with copy=False.")
+        return np.asarray(read(self, tuple(map(range, self.shape))), dtype)
+
+    def __jax_array__(self) -> NoReturn:
+        raise TypeError(
+            f"JAX cannot take {self!r}.\nPass it as an argument to a function under shard.jit or "
+            "shard.shard_map, or read it with np.asarray."
+        )
+
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    def __repr__(self) -> str:
+        splits = "".join(f", dimension {d}: {s}" for d, s in enumerate(self._layout.splits) if s)
+        stored = math.prod(self._layout.padded_shape)
+        padding = f", {1 - self.size / stored:.1%} padding" if stored > self.size else ""
+        return f"shard.Array({self.dtype}{list(self.shape)}{splits or ', replicated'}{padding})"
+
+
+def read(a: Array, box: Box) -> np.ndarray:
+    """Copy a part of `a` to the host, from the devices that hold it."""
+    result, boxes = np.empty([len(r) for r in box], a.dtype), a._layout.boxes()
+    pieces = {boxes[shard.device]: shard.data for shard in a.padded.addressable_shards}
+    copied = 0
+    for held, piece in pieces.items():
+        if all(part := _layout.overlap(held, box)):
+            result[_layout.within(part, box)] = np.asarray(piece)[_layout.within(part, held)]
+            copied += math.prod(map(len, part))
+    if copied < result.size:
+        raise ValueError(
+            f"Other processes hold part of {a!r}.\n"
+            "On every process, first replicate it: shard.reshard(a, NamedSharding(mesh, P()))."
+        )
+    return result
+
+
+def visualize(a: Array) -> None:
+    """Print which part of `a` each device holds, and how much of its storage is padding.
+
+    Example:
+        >>> mesh = jax.make_mesh((4,), ("i",))
+        >>> visualize(shard.put(np.zeros((5, 3)), jax.NamedSharding(mesh, jax.P("i"))))
+        shard.Array(float32[5, 3], dimension 0: 5 over 'i' as 2,2,1,0, 37.5% padding)
+        cpu:0  ####################    0% padding  [0:2, 0:3]
+        cpu:1  ####################    0% padding  [2:4, 0:3]
+        cpu:2  ##########..........   50% padding  [4:5, 0:3]
+        cpu:3  ....................  100% padding  [5:5, 0:3]
+    """
+    if not isinstance(a, Array):
+        raise TypeError(f"shard.visualize: a is a {type(a).__name__}.\nPass a shard.Array.")
+    stored, boxes = math.prod(a._layout.local_shape), a._layout.boxes()
+    names = [f"{device.platform}:{device.id}" for device in boxes]
+    print(a)
+    for name, box in zip(names, boxes.values(), strict=True):
+        real = math.prod(map(len, box)) / stored if stored else 1
+        bar, index = "#" * math.ceil(20 * real), ", ".join(f"{r.start}:{r.stop}" for r in box)
+        print(f"{name:<{max(map(len, names))}}  {bar:.<20}  {1 - real:4.0%} padding  [{index}]")

@@ -1,0 +1,255 @@
+"""Collectives on blocks, and on lengths that the number of ranks does not divide."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import collectives
+from shard import _padded, _split
+from shard._block import Block
+from shard._padded import Padded
+from shard._partition import Partition, Rule
+from shard._split import AnySplit, Axes, Ragged, Split, show
+
+AxisName = Hashable | Sequence[Hashable]
+
+
+def all_gather(b: Block, axis_name: AxisName, axis: int | None = None) -> Any:
+    """Undo the split of `b` over `axis_name`, and drop the padding. The result is invariant.
+
+    It is the true array, or a block of the same array if that is still split over other axes.
+    Run-time lengths give a block whose real rows come first.
+
+    Args:
+        axis: The dimension that is split over `axis_name`. By default, whichever are.
+    """
+    caller, names = "shard.all_gather", _names(axis_name)
+    for dim, axes in _dimensions_over(caller, b, names, axis, "axis").items():
+        b = _minor(b, dim, axes)
+        gathered = collectives.all_gather(b.data, axes, axis=dim, tiled=True, to="invarying")
+        b = _join(gathered, b._splits, dim, len(axes))
+    return b
+
+
+def reduce_scatter(
+    x: Any, axis_name: AxisName, scatter_dimension: int = 0, *, split: Rule | None = None
+) -> Block:
+    """Add `x` over `axis_name`, and split the total along a dimension of any length.
+
+    Args:
+        x: An array, or a block that is split over other axes.
+        split: The rule for the new split. By default, that of an argument of the same length
+            over the same axes, or else `Chunks()`.
+    """
+    caller, names, b = "shard.reduce_scatter", _names(axis_name), _padded.view(x)
+    dim = _padded.dimension(caller, b, scatter_dimension, "scatter_dimension")
+    data, splits = _cut(caller, b, dim, names, split)
+    _padded.check_distinct_axes(caller, splits, x)
+    return Block(collectives.reduce_scatter(data, names, scatter_dimension=dim, tiled=True), splits)
+
+
+def all_to_all(
+    b: Block, axis_name: AxisName, split_axis: int, concat_axis: int, *, split: Rule | None = None
+) -> Block:
+    """The same array, split over `axis_name` along `split_axis` instead of `concat_axis`.
+
+    Both may have any length. `split` is the rule for the new split, as in `reduce_scatter`.
+    """
+    caller, names = "shard.all_to_all", _names(axis_name)
+    (concat,) = _dimensions_over(caller, b, names, concat_axis, "concat_axis")
+    dim = _padded.dimension(caller, b, split_axis, "split_axis")
+    if dim == concat:
+        raise ValueError(
+            f"{caller}: split_axis={split_axis} and concat_axis={concat_axis} are one dimension.\n"
+            "Pass two, or use shard.reshard to change the partition of one."
+        )
+    b = _minor(b, concat, names)
+    data, splits = _cut(caller, b, dim, names, split)
+    received = collectives.all_to_all(data, names, dim, concat, tiled=True)
+    return _join(received, splits, concat, len(names))
+
+
+def psum(x: Any, axis_name: AxisName) -> Any:
+    """`collectives.psum` of a pytree of arrays and blocks, such as the partial sums of `@`.
+
+    Over an axis that splits a block, it adds the ranks' parts, so those must be of one length.
+    """
+    names = _names(axis_name)
+
+    def splits_after(b: Padded) -> list[AnySplit | None]:
+        for split in b._splits:
+            touched = split and set(split.axes) & set(names)
+            if split and touched and (split.is_padded or len(touched) < len(split.axes)):
+                raise ValueError(
+                    f"shard.psum: the ranks of {show(names)} hold parts of {b!r} that do not "
+                    "line up.\nUse shard.sum to add along that dimension."
+                )
+            _check_lengths_agree("shard.psum", split, names)
+        return [None if s and set(s.axes) & set(names) else s for s in b._splits]
+
+    leaves, tree = jax.tree.flatten(x, lambda node: isinstance(node, Block))
+    totals = collectives.psum([b.data if isinstance(b, Block) else b for b in leaves], names)
+    return tree.unflatten(
+        b._like(total, splits_after(b)) if isinstance(b, Block) else total
+        for b, total in zip(leaves, totals, strict=True)
+    )
+
+
+def collective_broadcast(x: Any, axis_name: AxisName, source: int) -> Any:
+    """`collectives.collective_broadcast` of a pytree of arrays and blocks.
+
+    Over the axes that split a block, every rank gets the source's part, at its true length.
+    """
+    names = _names(axis_name)
+
+    def send(value: Any) -> Any:
+        return collectives.collective_broadcast(value, names, source)
+
+    def send_block(b: Block) -> Any:
+        data, splits = send(b.data), list(b._splits)
+        sizes = [collectives.axis_size(name) for name in names]
+        position = dict(zip(names, np.unravel_index(source, sizes), strict=True))
+        for dim, split in enumerate(b._splits):
+            rest = tuple(axis for axis in split.axes if axis not in names) if split else ()
+            if isinstance(split, Ragged):
+                splits[dim] = Ragged(rest, split.capacity, send(split.rows))
+            elif split:
+                grid = np.reshape(
+                    split.partition.lengths, [*map(collectives.axis_size, split.axes)]
+                )
+                lengths = grid[tuple(position.get(axis, slice(None)) for axis in split.axes)]
+                partition = Partition(tuple(np.ravel(lengths).tolist()))
+                data = lax.slice_in_dim(data, 0, partition.capacity, axis=dim)
+                splits[dim] = Split(rest, partition) if rest else None
+        return b._like(data, splits)
+
+    def is_block(node: Any) -> bool:
+        return isinstance(node, Block)
+
+    return jax.tree.map(lambda b: send_block(b) if is_block(b) else send(b), x, is_leaf=is_block)
+
+
+def _names(axis_name: AxisName) -> Axes:
+    collectives.axis_size(axis_name)  # Refuses unbound and repeated names.
+    return _split.as_axes(axis_name)
+
+
+def _check_lengths_agree(caller: str, split: AnySplit | None, names: Axes) -> None:
+    if isinstance(split, Ragged) and jax.typeof(split.rows).mat.varying & set(names):
+        raise ValueError(
+            f"{caller}: the block has {split}, which may differ over {show(names)}.\n"
+            "Use b.filled(0) to count missing rows as zeros."
+        )
+
+
+def _dimensions_over(
+    caller: str, b: Any, names: Axes, axis: int | None, argument: str
+) -> dict[int, Axes]:
+    """Which of `names` split each dimension. Together they must cover `names`."""
+    if not isinstance(b, Block):
+        raise TypeError(
+            f"{caller}: b has type {jax.typeof(b) if isinstance(b, jax.Array) else type(b)}, and "
+            f"is no shard.Block.\nUse {caller.replace('shard', 'collectives')} for plain arrays."
+        )
+    dims = range(b.ndim) if axis is None else [_padded.dimension(caller, b, axis, argument)]
+    found = {d: tuple(a for a in _padded.axes_of([b._splits[d]]) if a in names) for d in dims}
+    if sum(map(len, found.values())) < len(names):
+        along = "" if axis is None else f" along {argument}={axis}"
+        raise ValueError(
+            f"{caller}: {b!r} is not split over axis_name={show(names)}{along}.\n"
+            "Name a dimension and axes that it is split over."
+        )
+    return {dim: axes for dim, axes in found.items() if axes}
+
+
+def _minor(b: Block, dim: int, axes: Axes) -> Block:
+    """The same array with `axes` last in its split, so that their ranks hold adjacent parts."""
+    split = b._splits[dim]
+    assert split
+    order = (*(axis for axis in split.axes if axis not in axes), *axes)
+    if order == split.axes:
+        return b
+    ranks = np.arange(collectives.axis_size(order)).reshape(
+        [*map(collectives.axis_size, split.axes)]
+    )
+    perm = list(enumerate(ranks.transpose([split.axes.index(a) for a in order]).ravel().tolist()))
+    moved = (
+        Ragged(order, split.capacity, collectives.ppermute(split.rows, split.axes, perm))
+        if isinstance(split, Ragged)
+        else Split(order, split.partition)
+    )
+    return Block(
+        collectives.ppermute(b.data, split.axes, perm), _padded.replace(b._splits, dim, moved)
+    )
+
+
+def _join(data: jax.Array, splits: _padded.Splits, dim: int, count: int) -> Any:
+    """Close the gaps in `data`, which has end to end the storage of the split's last axes."""
+    split = splits[dim]
+    assert split
+    rest, gathered = split.axes[:-count], split.axes[-count:]
+    joined: AnySplit | None
+    if isinstance(split, Ragged):
+        lengths = collectives.all_gather(split.length(), gathered, to="invarying")
+        joined = Ragged(rest, data.shape[dim], lengths.sum(dtype=np.int32))
+    else:
+        grid = np.reshape(split.partition.lengths, (-1, collectives.axis_size(gathered)))
+        joined = Split(rest, Partition(tuple(grid.sum(axis=1).tolist()))) if rest else None
+        if split.partition.is_compact:
+            data = lax.slice_in_dim(data, 0, joined.capacity if joined else split.size, axis=dim)
+            return _wrap(data, _padded.replace(splits, dim, joined))
+        if not joined:
+            data = jnp.take(
+                data, split.partition.positions(), dim, mode="clip", unique_indices=True
+            )
+            return _wrap(data, _padded.replace(splits, dim, None))
+        lengths = _split.own_entry(grid, rest)
+    splits = _padded.replace(splits, dim, joined)
+    owner, within = locate(lengths, joined.capacity)
+    data = jnp.take(data, owner * split.capacity + within, dim, mode="clip") if data.size else data
+    return Block(_padded.fill(data, splits, 0, [dim]), splits)
+
+
+def locate(lengths: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """With runs of these lengths end to end: the run of each of `count` rows, and its place in it.
+
+    Rows beyond the end fall in the last run, beyond its length.
+    """
+    starts, row = jnp.cumsum(lengths) - lengths, lax.iota(np.int32, count)
+    run = jnp.searchsorted(starts, row, side="right", method="scan_unrolled") - 1
+    return run, row - starts[run]
+
+
+def _cut(
+    caller: str, b: Padded, dim: int, names: Axes, rule: Rule | None
+) -> tuple[jax.Array, _padded.Splits]:
+    """Open gaps along `dim`, so that equal pieces of it are the storage of the ranks of `names`."""
+    count, old, data = collectives.axis_size(names), b._splits[dim], b.data
+    if old is None:
+        new = _split.choose(f"{caller}: dimension {dim}", data.shape[dim], names, count, rule)
+    elif rule is None:
+        lengths = np.array(_padded.static(caller, old).partition.lengths)[:, None]
+        chunk = -(-old.capacity // count)
+        pieces = np.clip(lengths - chunk * np.arange(count), 0, chunk)
+        new = Split((*old.axes, *names), Partition(tuple(pieces.ravel().tolist())))
+    else:
+        raise ValueError(
+            f"{caller}: split={rule} cannot apply to dimension {dim} of {b!r}, which is split "
+            "already.\nLeave it out, and each part is cut into chunks."
+        )
+    stored = count * new.capacity
+    if old or new.partition.is_compact:
+        data = _padded.pad_end(data, dim, stored - data.shape[dim])
+    else:
+        rows = np.full(stored, new.size, np.int32)
+        rows[new.partition.positions()] = np.arange(new.size)
+        data = jnp.take(_padded.pad_end(data, dim, 1), rows, dim, mode="clip")
+    return data, _padded.replace(b._splits, dim, new)
+
+
+def _wrap(data: jax.Array, splits: _padded.Splits) -> Any:
+    return Block(data, splits) if any(splits) else data

@@ -1,0 +1,68 @@
+"""Contractions of blocks and plain arrays."""
+
+import collections
+import string
+from typing import Any
+
+import jax.numpy as jnp
+
+from shard import _elementwise, _padded
+from shard._padded import Padded
+
+_CALLER = "shard.einsum"
+
+
+def einsum(subscripts: str, *operands: Any, **options: Any) -> Any:
+    """`jnp.einsum` on this rank's true shards. `options` are those of `jnp.einsum`.
+
+    Like `@`, it does not communicate. Contracting a split dimension gives this rank's partial sum,
+    which `shard.psum` or `shard.reduce_scatter` completes. A plain operand may have a split
+    dimension at its whole length; each rank then uses its own piece.
+    """
+    blocks = [x for x in operands if isinstance(x, Padded)]
+    if not blocks:
+        return jnp.einsum(subscripts, *operands, **options)
+    views = [_padded.view(x) for x in operands]
+    inputs, output = _parse(subscripts, [b.ndim for b in views])
+    seen = collections.defaultdict(list)
+    for labels, b in zip(inputs, views, strict=True):
+        for label, split in zip(labels, b._splits, strict=True):
+            seen[label].append(split)
+    split_of = {label: _elementwise.common_split(_CALLER, s, blocks) for label, s in seen.items()}
+    _padded.check_distinct_axes(_CALLER, split_of.values(), *blocks)
+
+    def storage(labels: str, b: Padded) -> Any:
+        splits = tuple(split_of[label] for label in labels)
+        return _padded.fill(_elementwise.align(_CALLER, b, splits, blocks), splits, 0)
+
+    arrays = map(storage, inputs, views)
+    result = jnp.einsum(f"{','.join(inputs)}->{output}", *arrays, **options)
+    splits = tuple(split_of[label] for label in output)
+    return blocks[0]._like(_padded.fill(result, splits, 0), splits)
+
+
+def matmul(a: Any, b: Any) -> Any:
+    ranks = _padded.view(a).ndim, _padded.view(b).ndim
+    if 0 in ranks:
+        raise ValueError("Block (matmul): an operand is a scalar.\nUse * instead.")
+    row, column = "...m" * (ranks[0] > 1), "n" * (ranks[1] > 1)
+    right = "...kn" if column else "k"
+    return einsum(f"{row}k,{right}->...{row[3:]}{column}", a, b)
+
+
+def _parse(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
+    """A letter for each dimension of each operand and of the result."""
+    left, arrow, output = subscripts.replace(" ", "").partition("->")
+    terms = left.split(",")
+    hidden = [n - len(t.replace("...", "")) for t, n in zip(terms, ranks, strict=False)]
+    fits = all(n == 0 or (n > 0 and "..." in t) for t, n in zip(terms, hidden, strict=False))
+    if len(terms) != len(ranks) or not fits or set(output) - set(left) - {"."}:
+        raise ValueError(
+            f"{_CALLER}: subscripts={subscripts!r} do not fit operands with {ranks} dimensions.\n"
+            "Give each operand a letter for each dimension, and use only those in the result."
+        )
+    spare = "".join(c for c in string.ascii_letters if c not in subscripts)[: max(hidden)]
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    inputs = [t.replace("...", spare[len(spare) - n :]) for t, n in zip(terms, hidden, strict=True)]
+    return inputs, output.replace("...", spare)

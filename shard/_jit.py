@@ -1,0 +1,136 @@
+"""The global view: code sees ordinary arrays at their true shapes."""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from shard import _arguments, _boundary, _infer
+from shard._arguments import Signature
+from shard._boundary import Whole, is_placed
+from shard._layout import AnyMesh, Layout
+from shard._program import program
+
+_CALLER = "shard.jit"
+
+
+def jit(
+    f: Callable[..., Any] | None = None,
+    /,
+    in_shardings: Any = None,
+    out_shardings: Any = None,
+    *,
+    splits: Any = None,
+    static_argnums: int | Sequence[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+    donate_argnums: int | Sequence[int] | None = None,
+    donate_argnames: str | Iterable[str] | None = None,
+) -> Any:
+    """`jax.jit` for arrays of any size. `f` sees them at their true shapes, and runs unchanged.
+
+    Split results are `shard.Array`s. Other results, and all results under an outer trace, are
+    plain JAX arrays. The returned function has a `lower` method.
+
+    Args:
+        in_shardings: A pytree prefix of the positional arguments that are not static. An argument
+            with `None` keeps its own sharding.
+        out_shardings: A pytree prefix of the result. A result with `None` is split like the
+            argument or constrained value that it most resembles in name and shape.
+        splits: As for `shard.put`, for the same arguments as `in_shardings`. Results of the same
+            lengths follow them. If no argument is split, it applies to the results instead.
+        static_argnums, static_argnames, donate_argnums, donate_argnames: As for `jax.jit`.
+
+    Example:
+        >>> rows = jax.NamedSharding(jax.make_mesh((8,), ("i",)), jax.P("i"))
+        >>> a = shard.put(np.arange(1.0, 14.0), rows, fill=np.nan)
+        >>> print(jit(jnp.sum)(a))
+        91.0
+    """
+    static: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+    donate: dict[str, Any] = {"donate_argnums": donate_argnums, "donate_argnames": donate_argnames}
+    if f is None:
+        return lambda f: jit(f, in_shardings, out_shardings, splits=splits, **static, **donate)
+
+    def plan(tree: Any, signatures: Sequence[Signature]) -> list[Layout | None]:
+        args, _ = tree.unflatten(range(len(signatures)))
+        fixed = _static_positions(f, len(args), static_argnums, static_argnames)
+        dynamic = tuple(arg for position, arg in enumerate(args) if position not in fixed)
+        targets: list[Any] = [None] * len(signatures)
+        rules: list[Any] = [None] * len(signatures)
+        shardings = _arguments.spread(_CALLER, "in_shardings", in_shardings, dynamic)
+        for leaf, sharding in zip(jax.tree.leaves(dynamic), shardings, strict=True):
+            targets[leaf] = _target("in_shardings", sharding)
+        layouts = _arguments.layouts(_CALLER, signatures, targets, rules)
+        if not any(layout and layout.axes for layout in layouts):
+            return layouts
+        given = _arguments.spread(_CALLER, "splits", splits, dynamic)
+        for leaf, rule in zip(jax.tree.leaves(dynamic), given, strict=True):
+            rules[leaf] = rule
+        layouts = _arguments.layouts(_CALLER, signatures, targets, rules)
+        _arguments.check_rules_apply(_CALLER, rules, layouts)
+        return layouts
+
+    named = jax.tree.leaves((in_shardings, out_shardings))[:1]
+
+    def mesh() -> AnyMesh | None:
+        return _arguments.mesh_and_spec(_CALLER, "a sharding", named[0])[0] if named else None
+
+    def body(*args: Any, **kwargs: Any) -> Any:
+        return global_view(f, (args, kwargs), mesh(), out_shardings, splits)
+
+    return program(f, body, plan, mesh, **static, **donate)
+
+
+def global_view(
+    f: Callable[..., Any], placed: Any, mesh: AnyMesh | None, out_shardings: Any, splits: Any
+) -> Any:
+    """Call `f` on the true values of `placed = (args, kwargs)`, and give its results layouts."""
+    args, kwargs = jax.tree.map(_boundary.to_whole, placed, is_leaf=is_placed)
+    traced, shapes = jax.make_jaxpr(lambda: f(*args, **kwargs), return_shape=True)()
+    results = jax.tree.structure(shapes).unflatten(core.jaxpr_as_fun(traced)())
+    leaves, tree = jax.tree.flatten_with_path(results, is_placed)
+
+    known = _infer.arguments(placed)
+    given = _boundary.layouts_in(placed)
+    constrained = _infer.constraints(traced.jaxpr, mesh or (given[0].mesh if given else None))
+    inner = list(constrained.values())
+    shardings = _arguments.spread(_CALLER, "out_shardings", out_shardings, results, is_placed)
+    signatures: list[Signature] = []
+    for (path, x), var, sharding in zip(leaves, traced.jaxpr.outvars, shardings, strict=True):
+        shape = var.aval.shape
+        if is_placed(x):
+            layout = x.layout
+        elif isinstance(var, core.Var) and var in constrained and sharding is None:
+            layout = constrained[var]
+        else:
+            layout = _infer.resembling(path, shape, known, inner)
+        signatures.append(layout or shape)
+
+    splits = None if any(layout.axes for layout in given) else splits
+    rules = _arguments.spread(_CALLER, "splits", splits, results, is_placed)
+    targets = [_target("out_shardings", sharding) for sharding in shardings]
+    layouts = _arguments.layouts(_CALLER, signatures, targets, rules)
+    _arguments.check_rules_apply(_CALLER, rules, layouts)
+    return tree.unflatten(
+        x if is_placed(x) or layout is None else Whole(x, layout)
+        for (_, x), layout in zip(leaves, layouts, strict=True)
+    )
+
+
+def _target(argument: str, sharding: Any) -> Any:
+    return None if sharding is None else _arguments.mesh_and_spec(_CALLER, argument, sharding)
+
+
+def _static_positions(f: Callable[..., Any], count: int, numbers: Any, names: Any) -> set[int]:
+    if numbers is not None:
+        return {n + count * (n < 0) for n in ([numbers] if isinstance(numbers, int) else numbers)}
+    if names is None:
+        return set()
+    names = [names] if isinstance(names, str) else list(names)
+    return {
+        position
+        for position, (name, parameter) in enumerate(inspect.signature(f).parameters.items())
+        if name in names and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+    }

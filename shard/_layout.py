@@ -1,0 +1,151 @@
+"""Where each element of an array lives on a mesh."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from shard import _split
+from shard._partition import Chunks, Rule
+from shard._split import Axes, Split
+
+AnyMesh = Mesh | AbstractMesh
+Rules = Mapping[int, Rule]
+#: A range of true indices along each dimension.
+Box = tuple[range, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    mesh: AnyMesh
+    shape: tuple[int, ...]
+    splits: tuple[Split | None, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.mesh, self.shape, self.splits))
+
+    @functools.cached_property
+    def spec(self) -> PartitionSpec:
+        entries = [split.axes if split else None for split in self.splits]
+        while entries and entries[-1] is None:
+            entries.pop()
+        return PartitionSpec(*entries)
+
+    @functools.cached_property
+    def sharding(self) -> NamedSharding:
+        return NamedSharding(self.mesh, self.spec)
+
+    @functools.cached_property
+    def axes(self) -> Axes:
+        return tuple(axis for split in self.splits if split for axis in split.axes)
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(s.capacity if s else n for s, n in zip(self.splits, self.shape, strict=True))
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        pairs = zip(self.splits, self.local_shape, strict=True)
+        return tuple(n * split.partition.count if split else n for split, n in pairs)
+
+    @property
+    def is_default(self) -> bool:
+        return all(split.partition.is_default for split in self.splits if split)
+
+    def default(self) -> "Layout":
+        return build(
+            "", self.shape, self.mesh, self.spec, dict.fromkeys(range(len(self.shape)), Chunks())
+        )
+
+    def box(self, position: Mapping[Any, int]) -> Box:
+        """What the device at this position on the mesh holds."""
+        ranges = []
+        for split, length in zip(self.splits, self.shape, strict=True):
+            start, rank = 0, 0
+            if split:
+                for axis in split.axes:
+                    rank = rank * self.mesh.shape[axis] + position[axis]
+                start, length = split.partition.offsets[rank], split.partition.lengths[rank]
+            ranges.append(range(start, start + length))
+        return tuple(ranges)
+
+    def boxes(self) -> dict[Any, Box]:
+        """What each device holds."""
+        assert isinstance(self.mesh, Mesh)
+        return {
+            device: self.box(dict(zip(self.mesh.axis_names, index, strict=True)))
+            for index, device in np.ndenumerate(self.mesh.devices)
+        }
+
+
+def overlap(a: Box, b: Box) -> Box:
+    return tuple(
+        range(max(r.start, s.start), min(r.stop, s.stop)) for r, s in zip(a, b, strict=True)
+    )
+
+
+def within(box: Box, outer: Box | None = None) -> tuple[slice, ...]:
+    """The index of `box` in an array that holds `outer`, or everything."""
+    origin = [r.start for r in outer] if outer else [0] * len(box)
+    return tuple(slice(r.start - o, r.stop - o) for r, o in zip(box, origin, strict=True))
+
+
+@functools.lru_cache(maxsize=4096)
+def intern(layout: Layout) -> Layout:
+    """One object for equal layouts, so that a cached call compares them by identity."""
+    return layout
+
+
+def axes_by_dimension(caller: str, ndim: int, mesh: AnyMesh, spec: Any) -> list[Axes]:
+    if not isinstance(spec, PartitionSpec):
+        raise TypeError(f"{caller}: {spec!r} is not a spec.\nPass a jax.sharding.PartitionSpec.")
+    entries = [_split.as_axes(entry) for entry in spec]
+    if any(entries[ndim:]):
+        raise ValueError(
+            f"{caller}: the spec {spec} has {len(entries)} entries, for an array with {ndim} "
+            "dimensions.\nPass a shorter spec for it; a pytree of them gives each leaf its own."
+        )
+    named = [axis for entry in entries for axis in entry]
+    for axis in named:
+        if axis not in mesh.shape:
+            raise ValueError(
+                f"{caller}: the spec {spec} names the axis {axis!r}, but the mesh has "
+                f"{dict(mesh.shape)}.\nUse one of those."
+            )
+        if named.count(axis) > 1:
+            raise ValueError(f"{caller}: the spec {spec} repeats {axis!r}.\nName each axis once.")
+    return (entries + [()] * ndim)[:ndim]
+
+
+def build(
+    caller: str,
+    shape: Sequence[int],
+    mesh: AnyMesh,
+    spec: Any,
+    rules: Rules | None = None,
+    like: Layout | None = None,
+) -> Layout:
+    """Split `shape` as `spec` says. A dimension with no rule keeps its split in `like`."""
+    ndim, rules, splits = len(shape), rules or {}, list[Split | None]()
+    for dim, axes in enumerate(axes_by_dimension(caller, ndim, mesh, spec)):
+        count = math.prod(mesh.shape[axis] for axis in axes)
+        rule, known = rules.get(dim, rules.get(dim - ndim)), like.splits[dim] if like else None
+        where = f"{caller}: dimension {dim} of shape {tuple(shape)}"
+        splits.append(_split.choose(where, shape[dim], axes, count, rule, known) if axes else None)
+    return intern(Layout(mesh, tuple(shape), tuple(splits)))
+
+
+@functools.lru_cache(maxsize=4096)
+def of_even(sharding: NamedSharding, shape: tuple[int, ...]) -> Layout:
+    """The layout of an ordinary JAX array."""
+    return build(
+        "", shape, sharding.mesh, sharding.spec, dict.fromkeys(range(len(shape)), Chunks())
+    )

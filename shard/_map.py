@@ -1,0 +1,181 @@
+"""The local view: a function runs on each rank's block, and calls the collectives itself."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+
+import collectives
+from shard import _arguments, _boundary, _collectives, _layout, _padded, _put, _split
+from shard._arguments import Signature
+from shard._array import Array
+from shard._block import Block
+from shard._boundary import Stored, is_placed
+from shard._layout import AnyMesh, Layout
+from shard._partition import Partition
+from shard._program import program
+from shard._split import Split
+
+
+def shard_map(
+    f: Callable[..., Any] | None = None,
+    /,
+    mesh: AnyMesh | None = None,
+    in_specs: Any = None,
+    out_specs: Any = None,
+    *,
+    splits: Any = None,
+    check_vma: bool = True,
+) -> Any:
+    """`jax.shard_map` for arrays of any size. The result is compiled, as by `shard.jit`.
+
+    `f` gets a `shard.Block` for each split argument, and a plain array for each replicated one.
+    Split results are `shard.Array`s, except under an outer trace.
+
+    Args:
+        mesh: By default, the one set by `jax.set_mesh`. All its axes become manual.
+        in_specs, out_specs: Pytree prefixes of `PartitionSpec`s. A block that is returned must be
+            split as its spec says. Plain results are joined, as by `jax.shard_map`.
+        splits: As for `shard.put`. A `shard.Array` with no rule keeps its partition.
+        check_vma: As for `jax.shard_map`.
+
+    Example:
+        >>> @shard_map(mesh=jax.make_mesh((8,), ("i",)), in_specs=jax.P("i"), out_specs=jax.P("i"))
+        ... def above_the_least(b):
+        ...     return b - shard.min(b)
+        >>> np.asarray(above_the_least(np.array([3, 4, 5])))
+        array([0, 1, 2], dtype=int32)
+    """
+    caller = "shard.shard_map"
+    if f is None:
+        return lambda f: shard_map(f, mesh, in_specs, out_specs, splits=splits, check_vma=check_vma)
+
+    def current_mesh() -> AnyMesh:
+        if mesh is None:
+            return _arguments.mesh_and_spec(caller, "in_specs, with mesh=None,", PartitionSpec())[0]
+        if not isinstance(mesh, Mesh | AbstractMesh):
+            raise TypeError(f"{caller}: mesh={mesh!r} is not a mesh.\nUse jax.make_mesh.")
+        return mesh
+
+    def plan(tree: Any, signatures: Sequence[Signature]) -> Sequence[Layout]:
+        args, kwargs = tree.unflatten(range(len(signatures)))
+        if kwargs:
+            raise TypeError(f"{caller}: got the keywords {list(kwargs)}.\nPass them by position.")
+        return _in_layouts(caller, args, signatures, current_mesh(), in_specs, splits)
+
+    def body(*args: Any) -> Any:
+        leaves, tree = jax.tree.flatten(args, is_placed)
+        layouts, outer = [x.layout for x in leaves], current_mesh()
+
+        def local(*storage: jax.Array) -> Any:
+            blocks = [
+                Block(x, s.splits) if s.axes else x for x, s in zip(storage, layouts, strict=True)
+            ]
+            return _store_results(caller, f(*tree.unflatten(blocks)), outer, out_specs)
+
+        return jax.shard_map(
+            local,
+            mesh=_boundary.auto(outer),
+            in_specs=tuple(layout.spec for layout in layouts),
+            out_specs=out_specs,
+            check_vma=check_vma,
+        )(*(_boundary.to_stored(x).data for x in leaves))
+
+    return program(f, body, plan, current_mesh)
+
+
+def vmap(
+    f: Callable[..., Any],
+    mesh: Mapping[Hashable, int] | AnyMesh,
+    in_specs: Any,
+    out_specs: Any,
+    *,
+    splits: Any = None,
+) -> Callable[..., Any]:
+    """`shard.shard_map` on one device, with `jax.vmap` for each axis. Results are plain arrays.
+
+    Values, and gradients taken outside, are the same as on a real mesh.
+
+    Args:
+        mesh: A size for each axis name, however large; or a mesh, whose devices are not used.
+
+    Example:
+        >>> print(vmap(shard.sum, {"i": 1000}, jax.P("i"), jax.P())(np.ones(1797)))
+        1797.0
+    """
+    caller, sizes = "shard.vmap", dict(mesh if isinstance(mesh, Mapping) else mesh.shape)
+    if not all(isinstance(size, int) and size > 0 for size in sizes.values()):
+        raise ValueError(f"{caller}: mesh={mesh} has a bad size.\nPass positive Python ints.")
+    abstract = AbstractMesh(tuple(sizes.values()), tuple(sizes))
+
+    def own_block(x: Any, layout: Layout) -> Any:
+        data = jax.numpy.asarray(np.asarray(x) if isinstance(x, Array) else x)
+        for dim, split in enumerate(layout.splits):
+            data = _padded.own_piece(data, dim, split) if split else data
+        return Block(data, layout.splits) if layout.axes else data
+
+    def whole(x: Stored) -> Any:
+        axes = x.layout.axes
+        data = _collectives.all_gather(Block(x.data, x.layout.splits), axes) if axes else x.data
+        return collectives.collective_broadcast(data, tuple(a for a in sizes if a not in axes), 0)
+
+    @functools.wraps(f, updated=())
+    def call(*args: Any) -> Any:
+        leaves, tree = jax.tree.flatten(args)
+        layouts = _in_layouts(
+            caller, args, [*map(_put.signature, leaves)], abstract, in_specs, splits
+        )
+
+        def local() -> Any:
+            with _split.inheriting(split for layout in layouts for split in layout.splits):
+                results = f(*tree.unflatten(map(own_block, leaves, layouts)))
+            stored = _store_results(caller, results, abstract, out_specs)
+            return jax.tree.map(whole, stored, is_leaf=is_placed)
+
+        mapped: Callable[[], Any] = local
+        for name, size in sizes.items():
+            mapped = jax.vmap(mapped, out_axes=None, axis_name=name, axis_size=size)
+        return mapped()
+
+    return call
+
+
+def _in_layouts(
+    caller: str, args: Any, signatures: Sequence[Signature], mesh: AnyMesh, specs: Any, splits: Any
+) -> list[Any]:
+    targets = [(mesh, spec) for spec in _arguments.spread(caller, "in_specs", specs, args)]
+    rules = _arguments.spread(caller, "splits", splits, args)
+    layouts = _arguments.layouts(f"{caller}: in_specs", signatures, targets, rules)
+    _arguments.check_rules_apply(caller, rules, layouts)
+    return layouts
+
+
+def _store_results(caller: str, results: Any, mesh: AnyMesh, out_specs: Any) -> Any:
+    def is_block(x: Any) -> bool:
+        return isinstance(x, Block)
+
+    def store(x: Any, spec: Any) -> Stored:
+        b, splits = _padded.view(x), list[Split | None]()
+        named = _layout.axes_by_dimension(f"{caller}: out_specs", b.ndim, mesh, spec)
+        for dim, (split, axes) in enumerate(zip(b._splits, named, strict=True)):
+            if isinstance(split, _split.Ragged):
+                raise ValueError(
+                    f"{caller}: cannot return {b!r}, since its shape is not known at trace time.\n"
+                    f"Return b.filled(0) and b.length({dim})[None] instead."
+                )
+            if split and split.axes != axes:
+                raise ValueError(
+                    f"{caller}: out_specs has {spec} for {b!r}.\nName {_split.show(split.axes)} "
+                    f"for dimension {dim}, or use shard.all_gather before returning it."
+                )
+            even = Partition((b.data.shape[dim],) * collectives.axis_size(axes))
+            splits.append(split or (Split(axes, even) if axes else None))
+        shape = tuple(s.size if s else n for s, n in zip(splits, b.data.shape, strict=True))
+        return Stored(b.data, _layout.intern(Layout(mesh, shape, tuple(splits))))
+
+    leaves, tree = jax.tree.flatten(results, is_block)
+    specs = _arguments.spread(caller, "out_specs", out_specs, results, is_block)
+    return tree.unflatten(map(store, leaves, specs))

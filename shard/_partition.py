@@ -1,0 +1,127 @@
+"""How a length is divided among ranks."""
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition:
+    """Each rank's length. A rank stores `capacity` rows: its own, and then padding."""
+
+    lengths: tuple[int, ...]
+
+    @property
+    def count(self) -> int:
+        return len(self.lengths)
+
+    @functools.cached_property
+    def total(self) -> int:
+        return sum(self.lengths)
+
+    @functools.cached_property
+    def capacity(self) -> int:
+        return max(self.lengths)
+
+    @functools.cached_property
+    def offsets(self) -> tuple[int, ...]:
+        return (0, *itertools.accumulate(self.lengths[:-1]))
+
+    @property
+    def is_even(self) -> bool:
+        return self.total == self.capacity * self.count
+
+    @property
+    def is_default(self) -> bool:
+        """Whether this is how XLA's partitioner splits the length, so that crossing is free."""
+        return self == Chunks().partition(self.total, self.count)
+
+    @property
+    def is_compact(self) -> bool:
+        """Whether, in all ranks' storage end to end, the padding comes last."""
+        ends = zip(self.lengths, self.offsets, strict=True)
+        return all(n == self.capacity or n + offset == self.total for n, offset in ends)
+
+    def positions(self) -> np.ndarray:
+        """Where each row lies in all ranks' storage end to end."""
+        gaps = self.capacity * np.arange(self.count) - self.offsets
+        return (np.arange(self.total) + np.repeat(gaps, self.lengths)).astype(np.int32)
+
+    def __str__(self) -> str:
+        if self.count <= 16:
+            return ",".join(map(str, self.lengths))
+        runs = [(n, len(list(run))) for n, run in itertools.groupby(self.lengths)]
+        return ", ".join(f"{n} ({times} times)" if times > 1 else str(n) for n, times in runs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunks:
+    """Equal chunks, and the remainder last: 13 on 8 is 2,2,2,2,2,2,1,0. This is the default.
+
+    Args:
+        multiple_of: Cut only between units of this many rows, such as whole attention heads.
+    """
+
+    multiple_of: int = 1
+
+    def __post_init__(self) -> None:
+        if integer("Chunks", "multiple_of", self.multiple_of) < 1:
+            raise ValueError(
+                f"Chunks: multiple_of={self.multiple_of} is not positive.\nPass 1 or more."
+            )
+
+    def partition(self, length: int, count: int) -> Partition:
+        unit = int(self.multiple_of)
+        if length % unit:
+            raise ValueError(
+                f"multiple_of={unit} does not divide the length {length}, which is "
+                f"{length // unit} x {unit} + {length % unit}.\nPass a divisor of {length}."
+            )
+        chunk = -(-length // (unit * count)) * unit
+        return Partition(tuple(min(chunk, max(0, length - rank * chunk)) for rank in range(count)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Balanced:
+    """Lengths that differ by one at most, the longer first: 13 on 8 is 2,2,2,2,2,1,1,1."""
+
+    def partition(self, length: int, count: int) -> Partition:
+        return Partition(tuple(length // count + (rank < length % count) for rank in range(count)))
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Sizes:
+    """The given length for each rank. Every rank stores as many rows as the longest."""
+
+    sizes: tuple[int, ...]
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        object.__setattr__(self, "sizes", tuple(integer("Sizes", "a size", n) for n in sizes))
+        if any(n < 0 for n in self.sizes):
+            raise ValueError(f"Sizes: {list(self.sizes)} has a negative size.\nPass 0 or more.")
+
+    def partition(self, length: int, count: int) -> Partition:
+        if (sum(self.sizes), len(self.sizes)) != (length, count):
+            raise ValueError(
+                f"the {len(self.sizes)} sizes {list(self.sizes)} add up to {sum(self.sizes)}.\n"
+                f"Pass {count} sizes, one for each rank, that add up to {length}."
+            )
+        return Partition(self.sizes)
+
+
+Rule = Chunks | Balanced | Sizes
+
+
+def integer(caller: str, argument: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"{caller}: {argument}={value!r} is not an integer known at trace time.\n"
+            "Pass a Python int."
+        ) from None

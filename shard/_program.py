@@ -1,0 +1,110 @@
+"""Call a compiled function on `shard.Array`s: what `jit`, `shard_map` and `grad` share."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from collectives._compat import is_tracing
+from shard import _boundary, _layout, _put
+from shard._arguments import Signature
+from shard._array import Array
+from shard._boundary import Stored, Whole, is_placed
+from shard._layout import AnyMesh, Layout
+
+#: From the structure of `(args, kwargs)` and its leaves' signatures, to the leaves' layouts.
+Plan = Callable[[Any, Sequence[Signature]], Sequence[Layout | None]]
+
+
+def program(
+    f: Callable[..., Any],
+    body: Callable[..., Any],
+    plan: Plan,
+    mesh: Callable[[], AnyMesh | None],
+    **jit_options: Any,
+) -> Any:
+    """A stand-in for `f` that lays out its arguments by `plan`, and runs `body` compiled.
+
+    `body` takes and returns pytrees of `Stored`, `Whole` and plain arrays.
+    """
+
+    def jitted(stored: bool) -> Any:
+        @functools.wraps(f, updated=())
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            meshes = [layout.mesh for layout in _boundary.layouts_in((args, kwargs))]
+            chosen = mesh() or next(iter(meshes), None)
+            return _boundary.run(
+                chosen, lambda a: body(*a[0], **a[1]), (args, kwargs), stored=stored
+            )
+
+        return jax.jit(traced, **jit_options)
+
+    outermost, under_trace = jitted(stored=True), jitted(stored=False)
+
+    @functools.lru_cache(maxsize=256)
+    def cached_plan(tree: Any, signatures: tuple[Signature, ...], context: Any) -> Any:
+        return plan(tree, signatures)
+
+    def admit(args: Any, kwargs: Any, tracing: bool) -> Any:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        signatures = tuple(x._layout if type(x) is Array else _put.signature(x) for x in leaves)
+        layouts = plan(tree, signatures) if tracing else cached_plan(tree, signatures, mesh())
+        return tree.unflatten(
+            Stored(x._data, layout)
+            if type(x) is Array and x._layout is layout
+            else _admit(x, layout, tracing)
+            for x, layout in zip(leaves, layouts, strict=True)
+        )
+
+    def run(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = admit(args, kwargs, False)
+        leaves, tree = jax.tree.flatten(compiled(*args, **kwargs), is_placed)
+        return tree.unflatten(map(_publish, leaves))
+
+    @functools.wraps(f, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not is_tracing():
+            return run(outermost, *args, **kwargs)
+        args, kwargs = admit(args, kwargs, True)
+        return under_trace(*args, **kwargs)
+
+    def lower(*args: Any, **kwargs: Any) -> _Stage:
+        args, kwargs = admit(args, kwargs, False)
+        return _Stage(outermost.lower(*args, **kwargs), run)
+
+    call.lower = lower  # type: ignore[attr-defined]
+    return call
+
+
+class _Stage:
+    """A `jax.stages.Lowered` or `Compiled` that takes and returns `shard.Array`s."""
+
+    def __init__(self, stage: Any, run: Callable[..., Any]) -> None:
+        self._stage, self._run = stage, run
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stage, name)
+
+    def compile(self, *args: Any, **kwargs: Any) -> "_Stage":
+        return _Stage(self._stage.compile(*args, **kwargs), self._run)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(self._stage, *args, **kwargs)
+
+
+def _admit(x: Any, layout: Layout | None, tracing: bool) -> Any:
+    if layout is None:
+        return x
+    if type(x) is not Array and (tracing or not (layout.axes or isinstance(x, jax.Array))):
+        return Whole(x, layout)
+    return _put.store(x, layout)
+
+
+def _publish(x: Any) -> Any:
+    if type(x) is Stored:
+        return Array(x.data, x.layout) if x.layout.axes else x.data
+    if isinstance(x.sharding, NamedSharding) and not x.sharding.is_fully_replicated:
+        return Array(x, _layout.of_even(x.sharding, x.shape))
+    return x

@@ -1,0 +1,163 @@
+"""Place arrays on a mesh: from the host, or from another layout."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from collectives._compat import is_tracing
+from shard import _arguments, _array, _boundary, _layout
+from shard._arguments import Signature
+from shard._array import Array
+from shard._boundary import Stored, Whole
+from shard._layout import Box, Layout
+from shard._padded import Padded
+
+PyTree = Any
+
+
+def put(x: PyTree, sharding: Any, fill: Any = 0, *, splits: Any = None) -> PyTree:
+    """Split each array of `x` over a mesh, whatever its size.
+
+    Each device's piece is built alone, so a memory-mapped file is read piece by piece. Under a
+    trace, this constrains the sharding and returns plain arrays.
+
+    Args:
+        x: An array or a pytree of arrays.
+        sharding: A `NamedSharding`, or a pytree prefix of them.
+        fill: What the padding starts with. No result depends on it: NaN puts that to the test.
+        splits: `{dimension: rule}`, with `Chunks`, `Balanced` or `Sizes` as a rule, for every leaf
+            that is split along that dimension; or a pytree prefix of such dicts.
+
+    Example:
+        >>> rows = jax.NamedSharding(jax.make_mesh((8,), ("i",)), jax.P("i"))
+        >>> put(np.arange(13.0), rows)
+        shard.Array(float32[13], dimension 0: 13 over 'i' as 2,2,2,2,2,2,1,0, 18.8% padding)
+        >>> put(np.arange(13.0), rows, splits={0: shard.Balanced()}).splits
+        {0: Sizes(sizes=(2, 2, 2, 2, 2, 1, 1, 1))}
+    """
+    return _place_all("shard.put", x, sharding, splits, fill)
+
+
+def reshard(a: PyTree, sharding: Any, *, splits: Any = None) -> PyTree:
+    """Move `a` to another sharding or partition. The arguments are those of `put`.
+
+    On one mesh, devices send each other just the parts that change hands. Between two meshes, the
+    parts pass through the host. A dimension with no rule gets the default partition.
+    """
+    return _place_all("shard.reshard", a, sharding, splits, None)
+
+
+def signature(x: Any) -> Signature:
+    if type(x) is Array:
+        return x._layout
+    if isinstance(x, jax.ShapeDtypeStruct) and isinstance(x.sharding, NamedSharding):
+        return _layout.build("ShapeDtypeStruct", x.shape, x.sharding.mesh, x.sharding.spec)
+    concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    if concrete and isinstance(x.sharding, NamedSharding):
+        return _layout.of_even(x.sharding, x.shape)
+    return tuple(getattr(x, "shape", ()))
+
+
+def store(x: Any, layout: Layout, fill: Any = None) -> Stored:
+    """The storage of `x` in `layout`. Given a `fill`, its padding holds that."""
+    if isinstance(x, jax.ShapeDtypeStruct):
+        shape, sharding = layout.padded_shape, layout.sharding
+        return Stored(jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding), layout)
+    old = signature(x)
+    if isinstance(old, Layout) and _boundary.auto(old.mesh) == _boundary.auto(layout.mesh):
+        stored = Stored(x.padded if type(x) is Array else x, old)
+        stored = stored if old == layout else _convert(stored, layout)
+        return stored if fill is None else Stored(_refill(stored, fill), layout)
+    return Stored(_from_host(x, layout, fill), layout)
+
+
+def _place_all(caller: str, x: PyTree, sharding: Any, splits: Any, fill: Any) -> PyTree:
+    leaves, tree = jax.tree.flatten(x)
+    shardings = _arguments.spread(caller, "sharding", sharding, x)
+    targets = [_arguments.mesh_and_spec(caller, "sharding", s) for s in shardings]
+    rules = _arguments.spread(caller, "splits", splits, x)
+    layouts = _arguments.layouts(caller, [np.shape(leaf) for leaf in leaves], targets, rules)
+    _arguments.check_rules_apply(caller, rules, layouts)
+
+    def place(leaf: Any, layout: Any) -> Any:
+        if is_tracing():
+            return _true_value(store(leaf, layout) if type(leaf) is Array else Whole(leaf, layout))
+        return Array(store(leaf, layout, fill).data, layout)
+
+    return tree.unflatten(map(place, leaves, layouts))
+
+
+@jax.jit
+def _true_value(x: Stored | Whole) -> jax.Array:
+    return _boundary.run(x.layout.mesh, lambda x: x, x, stored=False)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _convert(x: Stored, layout: Layout) -> Stored:
+    return _boundary.run(layout.mesh, lambda x: _boundary.convert(x, layout), x, stored=True)
+
+
+def _refill(x: Stored, fill: Any) -> jax.Array:
+    layout = x.layout
+    if layout.padded_shape == layout.shape or is_key(x.data):
+        return x.data
+    return _fill_padding(x.data, _fill_value(fill, x.data.dtype), layout)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _fill_padding(data: jax.Array, fill: Any, layout: Layout) -> jax.Array:
+    def body(data: jax.Array, fill: jax.Array) -> jax.Array:
+        return Padded(data, layout.splits).filled(fill)
+
+    specs: dict[str, Any] = {"in_specs": (layout.spec, PartitionSpec()), "out_specs": layout.spec}
+    return jax.shard_map(body, mesh=layout.mesh, **specs)(data, fill)
+
+
+def _from_host(x: Any, layout: Layout, fill: Any) -> jax.Array:
+    if is_key(x):
+        data = x.padded if type(x) is Array else x
+        words = jax.random.key_data(data)
+        words = Array(words, _with_words(x._layout, words)) if type(x) is Array else words
+        stored = _from_host(words, _with_words(layout, words), None)
+        return jax.random.wrap_key_data(stored, impl=jax.random.key_impl(data))
+    if type(x) is Array:
+        return assemble(functools.partial(_array.read, x), x.dtype, layout, fill)
+    host = np.asarray(x)
+    if host.dtype.kind in "OSU":
+        raise TypeError(f"shard.put: x has the leaf {x!r}, which is not an array.\nPass numbers.")
+    if not layout.axes and not host.ndim:  # A Python scalar keeps its weak type.
+        return jax.device_put(x, layout.sharding)
+    return assemble(lambda box: host[_layout.within(box)], host.dtype, layout, fill)
+
+
+def assemble(read: Callable[[Box], Any], dtype: Any, layout: Layout, fill: Any) -> jax.Array:
+    if not isinstance(layout.mesh, Mesh):
+        raise TypeError(f"shard.put: {layout.mesh} has no devices.\nUse a jax.sharding.Mesh.")
+    dtype, pieces = jax.dtypes.canonicalize_dtype(dtype), []
+    for device, box in layout.boxes().items():
+        if device.process_index == jax.process_index():
+            piece = np.full(layout.local_shape, _fill_value(fill, dtype), dtype)
+            if all(box):
+                piece[_layout.within(box, box)] = read(box)
+            with jax.core.eval_context():
+                pieces.append(jax.device_put(piece, device))
+    return jax.make_array_from_single_device_arrays(
+        layout.padded_shape, layout.sharding, pieces, dtype=dtype
+    )
+
+
+def _fill_value(fill: Any, dtype: Any) -> np.ndarray:
+    with np.errstate(invalid="ignore"):  # One NaN may serve a tree that also has integers.
+        return np.asarray(0 if fill is None else fill).astype(dtype)
+
+
+def is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _with_words(layout: Layout, words: Any) -> Layout:
+    return Layout(layout.mesh, (*layout.shape, words.shape[-1]), (*layout.splits, None))

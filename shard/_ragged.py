@@ -1,0 +1,142 @@
+"""Lengths that are known only at run time, under a static capacity."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import collectives
+from shard import _padded, _split
+from shard._block import Block
+from shard._collectives import AxisName, locate
+from shard._partition import integer
+from shard._split import Axes, Ragged
+
+
+def ragged(data: Any, length: Any, axis_name: AxisName, *, axis: int = 0) -> Block:
+    """A block in which this rank's first `length` rows of `data` are real.
+
+    One compilation serves all lengths. The whole array is the ranks' real rows, in rank order.
+
+    Args:
+        data: This rank's storage: a plain array, or an evenly split block.
+        length: One integer from 0 to the storage's length. If it is traced and out of that range,
+            no error is possible: the block then holds NaN, where its dtype has one.
+    """
+    caller = "shard.ragged"
+    collectives.axis_size(axis_name)
+    storage, rows = _storage(caller, "data", data), _storage(caller, "length", length)
+    dim = _padded.dimension(caller, _padded.view(storage), axis)
+    capacity, axes = storage.shape[dim], _split.as_axes(axis_name)
+    if rows.size != 1 or not jnp.issubdtype(rows.dtype, jnp.integer):
+        raise TypeError(
+            f"{caller}: length has type {jax.typeof(rows)}.\nPass one integer per rank."
+        )
+    if isinstance(length, int | np.integer) and not 0 <= length <= capacity:
+        raise ValueError(f"{caller}: length={length} is out of range.\nPass 0 to {capacity}.")
+    if isinstance(data, Block) and _padded.axes_of(data._splits) != _padded.axes_of(
+        [data._splits[dim]]
+    ):
+        raise ValueError(
+            f"{caller}: {data!r} is split along more than axis={axis}.\nPass data.data."
+        )
+    rows = rows.reshape(()) if rows.ndim else rows
+    if jnp.issubdtype(storage.dtype, jnp.inexact):
+        storage = jnp.where((rows >= 0) & (rows <= capacity), storage, np.nan)
+    splits = [Ragged(axes, capacity, rows) if d == dim else None for d in range(storage.ndim)]
+    return Block(storage, splits)
+
+
+class Exchange(NamedTuple):
+    """What `ragged_all_to_all` returns."""
+
+    #: The rows that arrived, ordered by sender, with a run-time length.
+    received: Block
+    #: How many of them came from each rank.
+    counts: jax.Array
+    #: How many rows did not arrive, over all ranks. The caller must check that it is zero.
+    overflow: jax.Array
+    #: Sends a result for each received row back to the place that the row came from. Places whose
+    #: row was not sent or did not arrive get zeros.
+    inverse: Callable[[Any], jax.Array]
+
+
+def ragged_all_to_all(x: Any, counts: Any, axis_name: AxisName, *, capacity: int) -> Exchange:
+    """Send the first `counts[0]` rows of `x` to rank 0, the next `counts[1]` to rank 1, and so on.
+
+    This is MPI's `Alltoallv`. It is differentiable, and one compilation serves all counts. Each
+    pair of ranks exchanges a buffer of `min(len(x), capacity)` rows, whatever the counts.
+
+    Args:
+        x: This rank's rows: a plain array, or a block that is split along its first dimension.
+        counts: An integer for each rank.
+        capacity: The most rows that a rank can receive. Beyond that, the last senders' rows count
+            as `overflow`, as do rows that `counts` promises and `x` lacks.
+    """
+    caller, size = "shard.ragged_all_to_all", collectives.axis_size(axis_name)
+    axes, b = _split.as_axes(axis_name), _padded.view(x)
+    capacity, counts = integer(caller, "capacity", capacity), _storage(caller, "counts", counts)
+    if counts.size != size or not jnp.issubdtype(counts.dtype, jnp.integer):
+        raise ValueError(
+            f"{caller}: counts has type {jax.typeof(counts)}.\n"
+            f"Pass {size} integers, one for each rank of {_split.show(axes)}."
+        )
+    if capacity < 0 or not b.ndim or any(b._splits[1:]):
+        raise ValueError(
+            f"{caller}: cannot send x={x!r} with capacity={capacity}.\n"
+            "Pass rows along the first dimension, with no other split, and a capacity of 0 or more."
+        )
+    promised = counts.reshape(size).astype(np.int32)
+    offered = _first(jnp.maximum(promised, 0), b.length(0))
+    accepted = _first(collectives.all_to_all(offered, axes, 0, 0), capacity)
+    overflow = collectives.psum((jnp.abs(promised) - accepted).sum(dtype=np.int32), axes)
+    rows = _send(b.data, offered, axes, accepted, accepted, capacity)
+    splits = [Ragged(axes, capacity, accepted.sum(dtype=np.int32))] + [None] * (b.ndim - 1)
+
+    def inverse(offered: jax.Array, accepted: jax.Array, y: Any) -> jax.Array:
+        data = _padded.view(y).data
+        if data.shape[:1] != (capacity,) or any(_padded.view(y)._splits[1:]):
+            raise ValueError(
+                f"{caller}: the inverse got storage of shape {data.shape}.\n"
+                f"Pass a result for each of the {capacity} received rows, as received.map gives."
+            )
+        returned = collectives.all_to_all(accepted, axes, 0, 0)
+        return _send(data, accepted, axes, offered, returned, places)
+
+    places = len(b.data)
+    undo = jax.tree_util.Partial(inverse, offered, accepted)
+    return Exchange(Block(rows, splits), accepted, overflow, undo)
+
+
+def _storage(caller: str, argument: str, x: Any) -> jax.Array:
+    b = _padded.view(x)
+    if any(split and split.is_padded for split in b._splits):
+        raise ValueError(
+            f"{caller}: {argument}={x!r} has padding of its own.\n"
+            "Pass a plain array, such as b.filled(0), or an evenly split block."
+        )
+    return b.data
+
+
+def _first(counts: jax.Array, limit: Any) -> jax.Array:
+    """Cut these runs short, from the last, until they add up to `limit` at most."""
+    return jnp.clip(limit - (jnp.cumsum(counts) - counts), 0, counts)
+
+
+def _send(
+    rows: jax.Array, runs: jax.Array, axes: Axes, places: jax.Array, arriving: jax.Array, count: int
+) -> jax.Array:
+    """Send run `i` of `rows` to rank `i`. Of `count` rows, cut into `places`, fill the first
+    `arriving[i]` of place `i` from rank `i`, and leave the others zero."""
+    slot = min(len(rows), count)
+    if not slot:
+        return jnp.zeros((count, *rows.shape[1:]), rows.dtype)
+    index = (jnp.cumsum(runs) - runs)[:, None] + lax.iota(np.int32, slot)
+    slots = collectives.all_to_all(jnp.take(rows, index, 0, mode="clip"), axes, 0, 0)
+    sender, within = locate(places, count)
+    result = jnp.take(lax.collapse(slots, 0, 2), sender * slot + within, 0, mode="clip")
+    real = _padded.along(within < arriving[sender], 0, rows.ndim)
+    return jnp.where(real, result, jnp.zeros_like(result))

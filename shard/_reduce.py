@@ -1,0 +1,150 @@
+"""Reduce a block along some dimensions: within this rank, or over all ranks."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import collectives
+from shard import _elementwise, _padded
+from shard._padded import Padded
+from shard._split import Axes
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduction:
+    b: Padded
+    dims: tuple[int, ...]
+    #: The axes to combine over. None of them, for a reduction within this rank.
+    axes: Axes
+    keepdims: bool
+    caller: str
+
+    @classmethod
+    def of(
+        cls, caller: str, x: Any, axis: Any, keepdims: bool, *, local: bool = False
+    ) -> "Reduction":
+        b = _padded.view(x)
+        dims = _padded.dimensions(caller, b, axis)
+        axes = () if local else _padded.axes_of(b._splits[dim] for dim in dims)
+        return cls(b, dims, axes, keepdims, caller)
+
+    def on(self, x: Any, keepdims: bool | None = None) -> "Reduction":
+        """The same reduction of another block that is split alike."""
+        keepdims = self.keepdims if keepdims is None else keepdims
+        return dataclasses.replace(self, b=_padded.view(x), keepdims=keepdims)
+
+    def count(self) -> Any:
+        """How many elements go into each result."""
+
+        def length(dim: int) -> Any:
+            split = self.b._splits[dim]
+            if split is None:
+                return self.b.data.shape[dim]
+            return split.total() if self.axes else split.length()
+
+        return math.prod(map(length, self.dims))
+
+    def sum(self) -> Any:
+        dtype = jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), self.b.dtype)).dtype
+        return self._result(self._total(self._filled(0), wide(dtype)).astype(dtype))
+
+    def mean(self) -> Any:
+        dtype = inexact(self.b.dtype)
+        total = self._total(self._filled(0), wide(dtype))
+        return self._result((total / jnp.asarray(self.count(), total.dtype)).astype(dtype))
+
+    def prod(self) -> Any:
+        dtype = jax.eval_shape(jnp.prod, jax.ShapeDtypeStruct((), self.b.dtype)).dtype
+        own = jnp.prod(self._filled(1).astype(wide(dtype)), self.dims, keepdims=True)
+        if self.axes:
+            own = jnp.prod(collectives.all_gather(own, self.axes, to="invarying"), 0)
+        return self._result(own.astype(dtype))
+
+    def any(self) -> Any:
+        own = jnp.any(self._filled(0), self.dims, keepdims=True)
+        return self._result(collectives.pmax(own, self.axes))
+
+    def all(self) -> Any:
+        own = jnp.all(self._filled(1), self.dims, keepdims=True)
+        return self._result(collectives.pmin(own, self.axes))
+
+    def max(self) -> Any:
+        return self._extremum(largest=True)
+
+    def min(self) -> Any:
+        return self._extremum(largest=False)
+
+    def _extremum(self, largest: bool) -> Any:
+        b = self.b
+        if any(b.global_shape[dim] == 0 for dim in self.dims):
+            raise ValueError(
+                f"{self.caller}: shape {b.global_shape} has no element along {self.dims}.\n"
+                "An empty array has no extremum; reduce over other dimensions."
+            )
+        local, across = (jnp.max, collectives.pmax) if largest else (jnp.min, collectives.pmin)
+        data = self._filled(limit(b.dtype, highest=not largest))
+        best = across(local(lax.stop_gradient(data), self.dims, keepdims=True), self.axes)
+        if not _padded.is_differentiable(data):
+            return self._result(best)
+        # Ties share the gradient evenly, however they are spread over the ranks. XLA drops these
+        # two sums from a program that takes no derivative.
+        ties = _padded.fill(data == best, b._splits, 0, self.dims).astype(wide(b.dtype))
+        shares = self._filled(0).astype(ties.dtype) * (ties / self._total(ties, ties.dtype))
+        return self._result(_with_tangent_of(best, self._total(shares, ties.dtype).astype(b.dtype)))
+
+    def _filled(self, value: Any) -> jax.Array:
+        return _padded.fill(self.b.data, self.b._splits, value, self.dims)
+
+    def _total(self, data: jax.Array, dtype: Any) -> jax.Array:
+        own = jnp.sum(data.astype(dtype), self.dims, dtype=dtype, keepdims=True)
+        return collectives.psum(own, self.axes)
+
+    def _result(self, data: jax.Array) -> Any:
+        splits = [None if dim in self.dims else split for dim, split in enumerate(self.b._splits)]
+        if self.keepdims:
+            return self.b._like(data, splits)
+        kept = [split for dim, split in enumerate(splits) if dim not in self.dims]
+        return self.b._like(data.squeeze(self.dims), kept)
+
+
+def wide(dtype: Any) -> Any:
+    """Narrow floats are combined in f32."""
+    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return np.dtype(np.float32) if narrow else dtype
+
+
+def inexact(dtype: Any) -> Any:
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return dtype
+    return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
+
+
+def cast(x: Any, dtype: Any) -> Any:
+    return _elementwise.apply(lambda data: jnp.asarray(data).astype(dtype), x)
+
+
+def limit(dtype: Any, *, highest: bool) -> Any:
+    """The value that no other of this dtype exceeds, or falls below."""
+    if dtype == np.bool_:
+        return highest
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.array(jnp.iinfo(dtype).max if highest else jnp.iinfo(dtype).min, dtype)
+    infinity = np.inf if highest else -np.inf
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return complex(infinity, infinity)
+    if np.isinf(np.array(infinity, dtype)):
+        return infinity
+    return jnp.finfo(dtype).max if highest else jnp.finfo(dtype).min
+
+
+@jax.custom_jvp
+def _with_tangent_of(value: jax.Array, other: jax.Array) -> jax.Array:
+    return value
+
+
+_with_tangent_of.defjvp(lambda primals, tangents: (_with_tangent_of(*primals), tangents[1]))

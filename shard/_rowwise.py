@@ -1,0 +1,102 @@
+"""`Block.map`: run any function on a block, one row at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from shard import _elementwise, _padded
+from shard._padded import Padded
+
+_CALLER = "Block.map"
+
+
+def map_rows(b: Padded, fn: Callable[..., Any], params: tuple[Any, ...]) -> Any:
+    """Padding rows get a zero cotangent, but zero times NaN is NaN, and no constant is safe for
+    every `fn`. So they run on a copy of a real row. A rank that has none gates the parameters."""
+    dims = [dim for dim, split in enumerate(b._splits) if split]
+    splits = [split for split in b._splits if split]
+    leaves, tree = jax.tree.flatten((b, params), lambda x: isinstance(x, Padded))
+    blocks = [x for x in leaves if isinstance(x, Padded)]
+    for other in blocks:
+        theirs = [split for split in other._splits if split]
+        if len(theirs) != len(splits):
+            raise ValueError(
+                f"{_CALLER}: the parameter {other!r} is not split like {b!r}.\n"
+                "Pass blocks with the same split dimensions, or plain arrays."
+            )
+        for pair in zip(splits, theirs, strict=True):
+            _elementwise.common_split(_CALLER, pair, [b, other])
+
+    lengths = [split.length() for split in splits if split.can_be_empty and split.is_padded]
+    has_rows = jnp.stack(lengths).min() > 0 if lengths else None
+    leaves = [x if isinstance(x, Padded) else _padded.gate(x, has_rows) for x in leaves]
+
+    def on_row(*rows: jax.Array) -> Any:
+        given = iter(rows)
+        row, args = tree.unflatten(next(given) if isinstance(x, Padded) else x for x in leaves)
+        if has_rows is None:
+            return fn(row, *args)
+        return _with_closure_guarded(fn, (row, *args))
+
+    mapped = on_row
+    for _ in dims:
+        mapped = jax.vmap(mapped)
+
+    def as_block(y: jax.Array) -> Any:
+        # Split dimensions go back to where they were, or as near as the new rows allow.
+        places = [min(dim, y.ndim - len(dims) + order) for order, dim in enumerate(dims)]
+        new = tuple(dict(zip(places, splits, strict=True)).get(dim) for dim in range(y.ndim))
+        return b._like(_padded.fill(jnp.moveaxis(y, range(len(dims)), places), new, 0), new)
+
+    results = mapped(*map(_rows_first, blocks))
+    if any(
+        isinstance(y, Padded) for y in jax.tree.leaves(results, lambda y: isinstance(y, Padded))
+    ):
+        raise ValueError(
+            f"{_CALLER}: fn returned a block, so it must have closed over one.\n"
+            "Pass that block as a parameter, and fn gets its matching row."
+        )
+    return jax.tree.map(as_block, results)
+
+
+def _rows_first(b: Padded) -> jax.Array:
+    dims, data = [dim for dim, split in enumerate(b._splits) if split], b.data
+    real = _padded.mask(b._splits)
+    if real is not None and data.size:
+        first = data[tuple(slice(1) if split else slice(None) for split in b._splits)]
+        data = jnp.where(real, data, lax.stop_gradient(first))
+    return jnp.moveaxis(data, dims, range(len(dims)))
+
+
+def _with_closure_guarded(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """Call `fn`, and refuse gradients by what it closes over, which cannot be gated."""
+    leaves, tree = jax.tree.flatten(args)
+    traced = [x for x in leaves if isinstance(x, jax.core.Tracer)]
+
+    def flat(*values: Any) -> Any:
+        given = iter(values)
+        return fn(
+            *tree.unflatten(next(given) if isinstance(x, jax.core.Tracer) else x for x in leaves)
+        )
+
+    closed, shapes = jax.make_jaxpr(flat, return_shape=True)(*traced)
+    consts = [_no_gradient(c) if _padded.is_differentiable(c) else c for c in closed.consts]
+    results = jax.core.eval_jaxpr(closed.jaxpr, consts, *traced)
+    return jax.tree.structure(shapes).unflatten(results)
+
+
+@jax.custom_jvp
+def _no_gradient(x: jax.Array) -> jax.Array:
+    return x
+
+
+@_no_gradient.defjvp
+def _refuse(primals: Any, tangents: Any) -> Any:
+    raise ValueError(
+        f"{_CALLER}: fn closes over a value of type {jax.typeof(primals[0])} that is being "
+        "differentiated, and a rank with no rows could put NaN into its gradient.\n"
+        "Pass it as a parameter: b.map(lambda row, w: ..., w)."
+    )

@@ -1,0 +1,156 @@
+"""How one dimension is split: over which axes, and into what lengths."""
+
+import contextlib
+import dataclasses
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import collectives
+from shard._partition import Chunks, Partition, Rule
+
+Axes = tuple[Hashable, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Lengths known at trace time. `length` and `offset` are this rank's, inside a map."""
+
+    axes: Axes
+    partition: Partition
+
+    @property
+    def capacity(self) -> int:
+        return self.partition.capacity
+
+    @property
+    def is_padded(self) -> bool:
+        return not self.partition.is_even
+
+    @property
+    def can_be_empty(self) -> bool:
+        return 0 in self.partition.lengths
+
+    @property
+    def size(self) -> int:
+        return self.partition.total
+
+    def total(self) -> int:
+        return self.partition.total
+
+    def length(self) -> Array:
+        if not self.is_padded:
+            return jnp.asarray(self.capacity, np.int32)
+        return own_entry(self.partition.lengths, self.axes)
+
+    def offset(self) -> Array:
+        if self.partition.is_compact:
+            return jnp.minimum(collectives.axis_index(self.axes) * self.capacity, self.size)
+        return own_entry(self.partition.offsets, self.axes)
+
+    def __str__(self) -> str:
+        return f"{self.size} over {show(self.axes)} as {self.partition}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ragged:
+    """Lengths known at run time. With no axes, all ranks hold the same rows."""
+
+    axes: Axes
+    capacity: int
+    rows: Array
+
+    is_padded = True
+    can_be_empty = True
+    size = None
+
+    def total(self) -> Array:
+        return collectives.psum(self.length(), self.axes)
+
+    def length(self) -> Array:
+        return jnp.clip(self.rows, 0, self.capacity).astype(np.int32)
+
+    def offset(self) -> Array:
+        return sum_of_earlier_ranks(self.length(), self.axes)
+
+    def __eq__(self, other: object) -> bool:
+        # Trace time can tell that two lengths are equal only if they are one array.
+        return (
+            isinstance(other, Ragged)
+            and (self.axes, self.capacity) == (other.axes, other.capacity)
+            and self.rows is other.rows
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.axes, self.capacity))
+
+    def __str__(self) -> str:
+        over = f" over {show(self.axes)}" if self.axes else ""
+        return f"a run-time length of up to {self.capacity}{over}"
+
+
+AnySplit = Split | Ragged
+
+
+def own_entry(table: Any, axes: Axes) -> Array:
+    """This rank's entry of a table of integers."""
+    return jnp.asarray(np.asarray(table, np.int32))[collectives.axis_index(axes)]
+
+
+def sum_of_earlier_ranks(x: Array, axes: Axes) -> Array:
+    if not axes:
+        return jnp.zeros_like(x)
+    each = collectives.all_gather(x, axes, axis=-1)
+    earlier = jnp.arange(each.shape[-1], dtype=np.int32) < collectives.axis_index(axes)
+    return jnp.where(earlier, each, jnp.zeros_like(each)).sum(-1, dtype=x.dtype)
+
+
+def as_axes(names: Any) -> Axes:
+    if names is None:
+        return ()
+    return tuple(names) if isinstance(names, tuple | list) else (names,)
+
+
+def show(axes: Axes) -> str:
+    return repr(axes[0] if len(axes) == 1 else axes)
+
+
+# The splits of the enclosing call's arguments that are not the default. As a user context, this is
+# part of the key under which JAX caches a trace.
+_inherited = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def inheriting(splits: Iterable[Split | None]) -> Iterator[None]:
+    """While tracing, split equal lengths over equal axes as these are."""
+    custom = [split for split in splits if split and not split.partition.is_default]
+    with _inherited(tuple(dict.fromkeys([*custom, *(_inherited.value or ())]))):
+        yield
+
+
+def is_inheriting() -> bool:
+    return _inherited.value is not None
+
+
+def choose(
+    where: str, length: int, axes: Axes, count: int, rule: Rule | None, like: Split | None = None
+) -> Split:
+    """Split by `rule`; or else like `like` or an inherited split, if one fits; or by default."""
+    if rule is None:
+        for known in (like, *(_inherited.value or ())):
+            if known and (known.axes, known.size, known.partition.count) == (axes, length, count):
+                return known
+        rule = Chunks()
+    if not isinstance(rule, Rule):
+        raise TypeError(
+            f"{where} cannot be split by {rule!r}.\n"
+            "Pass shard.Chunks(), shard.Balanced() or shard.Sizes([...])."
+        )
+    try:
+        return Split(axes, rule.partition(length, count))
+    except ValueError as error:
+        raise ValueError(f"{where}, of length {length} over {show(axes)}: {error}") from None

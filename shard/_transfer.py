@@ -1,0 +1,74 @@
+"""Move boxes of data between ranks by a static plan, in a few rounds of `ppermute`."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import collectives
+from shard._split import Axes, own_entry
+
+
+class Move(NamedTuple):
+    """A box goes from `start` in one rank's storage to `at` in another's."""
+
+    source: int
+    target: int
+    start: tuple[int, ...]
+    at: tuple[int, ...]
+    extent: tuple[int, ...]
+
+
+def transfer(
+    x: Array, axes: Axes, dims: Sequence[int], moves: Iterable[Move], background: Array
+) -> Array:
+    """Copy boxes of `x` over `background`. A box has an entry for each of `dims`."""
+    count, result = collectives.axis_size(axes), background
+    for batch in _rounds(moves):
+        start, at, extent = np.zeros((3, len(dims), count), np.int32)
+        for move in batch:
+            start[:, move.source] = move.start
+            at[:, move.target], extent[:, move.target] = move.at, move.extent
+
+        box = x
+        for dim, starts, width in zip(dims, start, extent.max(axis=1), strict=True):
+            if starts.any() or width != x.shape[dim]:
+                box = _take(box, own_entry(starts, axes) + np.arange(width, dtype=np.int32), dim)
+        if batch[0].source != batch[0].target:
+            box = collectives.ppermute(box, axes, [(move.source, move.target) for move in batch])
+
+        covered: Any = True
+        for dim, ats, extents in zip(dims, at, extent, strict=True):
+            index = np.arange(result.shape[dim], dtype=np.int32) - own_entry(ats, axes)
+            inside = (index >= 0) & (index < own_entry(extents, axes))
+            covered &= inside.reshape(-1, *[1] * (x.ndim - dim - 1))
+            if ats.any() or box.shape[dim] != result.shape[dim]:
+                box = _take(box, index, dim)
+        result = jnp.where(covered, box, result)
+    return result
+
+
+def _take(x: Array, index: Array, dim: int) -> Array:
+    return jnp.take(x, index, axis=dim, mode="clip")
+
+
+def _rounds(moves: Iterable[Move]) -> list[list[Move]]:
+    """In a round, each rank sends and receives once at most, and all moves or none are local.
+
+    Every message of a round is as large as its largest, so moves of like size go together.
+    """
+    rounds: list[tuple[bool, set[int], set[int], list[Move]]] = []
+    for move in sorted(moves, key=lambda move: -math.prod(move.extent)):
+        local = move.source == move.target
+        for is_local, sources, targets, batch in rounds:
+            if is_local == local and move.source not in sources and move.target not in targets:
+                sources.add(move.source)
+                targets.add(move.target)
+                batch.append(move)
+                break
+        else:
+            rounds.append((local, {move.source}, {move.target}, [move]))
+    return [batch for *_, batch in rounds]

@@ -1,0 +1,100 @@
+"""Save and restore pytrees of `shard.Array`s with Orbax, which is the `checkpoint` extra.
+
+A checkpoint is Orbax's own, and holds arrays at their true shapes. So any mesh can resume from it,
+and so can a program that does not use this library. Arrays pass through the host's memory.
+"""
+
+import os
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from shard import _put
+from shard._array import Array
+
+try:
+    import orbax.checkpoint as ocp
+except ImportError as error:
+    raise ImportError("shard.checkpoint needs Orbax: pip install orbax-checkpoint") from error
+
+__all__ = ["latest_step", "restore", "save"]
+
+PyTree = Any
+
+
+def save(directory: str | os.PathLike[str], step: int, tree: PyTree) -> None:
+    """Write `tree` as `step`. The step appears only once it is whole, and no other is touched.
+
+    With several processes, every one must call this.
+    """
+    with _manager(directory, create=True) as manager:
+        if step in manager.all_steps():
+            raise FileExistsError(
+                f"shard.checkpoint.save: {directory} has step={step} already.\nPass a new step."
+            )
+        manager.save(
+            step, args=ocp.args.PyTreeSave({"tree": jax.tree.map(_to_host, tree)}), force=True
+        )
+
+
+def latest_step(directory: str | os.PathLike[str]) -> int | None:
+    """The last step that was saved whole, or `None`."""
+    if not os.path.isdir(directory):
+        return None
+    with _manager(directory, create=False) as manager:
+        return manager.latest_step()
+
+
+def restore(directory: str | os.PathLike[str], like: PyTree, step: int | None = None) -> PyTree:
+    """Read `step`, by default the latest, with the structure and the layouts of `like`."""
+    step = latest_step(directory) if step is None else step
+    if step is None or not os.path.isdir(os.path.join(directory, str(step))):
+        raise FileNotFoundError(
+            f"shard.checkpoint.restore: {directory} has no checkpoint with step={step}.\n"
+            "Use shard.checkpoint.latest_step to see whether there is one."
+        )
+    template = {"tree": jax.tree.map(lambda _: 0, like)}
+    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), template)
+    with _manager(directory, create=False) as manager:
+        saved = manager.restore(step, args=ocp.args.PyTreeRestore(template, restore_args=as_numpy))
+    return jax.tree.map_with_path(_place, like, saved["tree"])
+
+
+def _manager(directory: str | os.PathLike[str], create: bool) -> Any:
+    options = ocp.CheckpointManagerOptions(create=create, enable_async_checkpointing=False)
+    return ocp.CheckpointManager(os.path.abspath(directory), options=options)
+
+
+def _to_host(x: Any) -> np.ndarray:
+    if isinstance(x, Array | jax.Array):
+        if _put.is_key(x) or not x.sharding.is_fully_addressable:
+            x = _replicated(x)
+        if _put.is_key(x):
+            x = jax.random.key_data(x)
+    return np.asarray(x)
+
+
+def _replicated(x: Any) -> jax.Array:
+    if not isinstance(x.sharding, NamedSharding):
+        return x
+    return _put.reshard(x, NamedSharding(x.sharding.mesh, PartitionSpec())).padded
+
+
+def _place(path: Any, like: Any, saved: Any) -> Any:
+    if _put.is_key(like):
+        impl = jax.random.key_impl(like.padded if isinstance(like, Array) else like)
+        saved = jax.random.wrap_key_data(saved, impl=impl)
+    wanted = np.shape(like), getattr(like, "dtype", saved.dtype)
+    if (saved.shape, saved.dtype) != wanted:
+        raise ValueError(
+            f"shard.checkpoint.restore: {jax.tree_util.keystr(path)} was saved as {saved.dtype}"
+            f"{list(saved.shape)}, but `like` has {wanted[1]}{list(wanted[0])}.\nMake them agree."
+        )
+    if isinstance(like, Array):
+        return _put.put(saved, like.sharding, splits=like.splits or None)
+    if isinstance(like, jax.Array):
+        placed = isinstance(like.sharding, NamedSharding)
+        return _put.put(saved, like.sharding).padded if placed else jax.numpy.asarray(saved)
+    return type(like)(saved) if isinstance(like, int | float | complex) else saved
