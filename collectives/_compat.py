@@ -1,8 +1,8 @@
 """Everything that reaches into JAX's private modules."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from jax._src import config, core
@@ -16,6 +16,15 @@ def bound_axes() -> dict[Hashable, int]:
 def is_tracing() -> bool:
     """Whether any transformation is in progress."""
     return not core.trace_state_clean()
+
+
+def refuse_as_array(cls: type, message: Callable[[Any], str]) -> None:
+    """Have JAX raise this `TypeError` when it is asked for the type of an instance of `cls`."""
+
+    def refuse(x: Any) -> NoReturn:
+        raise TypeError(message(x))
+
+    core.pytype_aval_mappings[cls] = refuse
 
 
 def typed_axes(axes: Iterable[Hashable]) -> frozenset[Hashable]:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from collectives._compat import refuse_as_array
 from shard import _layout
 from shard._layout import Box, Layout
 from shard._partition import Sizes
@@ -67,10 +68,7 @@ class Array:
         return np.asarray(read(self, tuple(map(range, self.shape))), dtype)
 
     def __jax_array__(self) -> NoReturn:
-        raise TypeError(
-            f"JAX cannot take {self!r}.\nPass it as an argument to a function under shard.jit or "
-            "shard.shard_map, or read it with np.asarray."
-        )
+        raise TypeError(_not_for_jax(self))
 
     def __bool__(self) -> bool:
         return bool(np.asarray(self))
@@ -80,6 +78,16 @@ class Array:
         stored = math.prod(self._layout.padded_shape)
         padding = f", {1 - self.size / stored:.1%} padding" if stored > self.size else ""
         return f"shard.Array({self.dtype}{list(self.shape)}{splits or ', replicated'}{padding})"
+
+
+def _not_for_jax(a: Array) -> str:
+    return (
+        f"JAX cannot take {a!r}.\nPass it as an argument to a function under shard.jit, "
+        "shard.grad or shard.shard_map, or read it with np.asarray."
+    )
+
+
+refuse_as_array(Array, _not_for_jax)
 
 
 def read(a: Array, box: Box) -> np.ndarray:

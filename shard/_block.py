@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
+from collectives._compat import refuse_as_array
 from shard import _einsum, _elementwise, _padded, _rowwise, _shapes
 from shard._padded import Padded
 from shard._reduce import Reduction
@@ -180,6 +181,9 @@ class _NotAnArray:
         if name in ("shape", "dtype", "ndim", "__array__", "__array_struct__"):
             raise TypeError(repr(self))
         raise AttributeError(name)
+
+
+refuse_as_array(Block, lambda b: repr(_NotAnArray(b)))
 
 
 def _one_sequence(args: tuple[Any, ...]) -> Any:

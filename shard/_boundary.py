@@ -92,23 +92,35 @@ def run(mesh: AnyMesh | None, f: Callable[[Any], Any], args: Any, *, stored: boo
             return x
         return to_stored(x) if stored else Whole(to_whole(x), x.layout)
 
-    nested = _split.is_inheriting()
+    # An outer trace that has nothing Explicit in it could not work with an Explicit result.
+    outer = [
+        x.data if is_placed(x) else x
+        for x in jax.tree.leaves(args, is_placed)
+        if type(x) is not Stored
+    ]
+    explicit = (
+        stored or jax.sharding.get_abstract_mesh().explicit_axes or any(map(_is_explicit, outer))
+    )
+    retype = explicit and not _split.is_inheriting()
     with _split.inheriting(split for layout in layouts_in(args) for split in layout.splits):
         if mesh is None:
             results = jax.tree.map(finish, f(args), is_leaf=is_placed)
         else:
             with jax.sharding.use_abstract_mesh(auto(mesh).abstract_mesh):
                 results = jax.tree.map(finish, f(jax.tree.map(_untype, args)), is_leaf=is_placed)
-    if mesh is not None and mesh.explicit_axes and not nested:
+    if mesh is not None and mesh.explicit_axes and retype:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             results = jax.tree.map(functools.partial(_retype, mesh), results, is_leaf=is_placed)
     return jax.tree.map(lambda x: x.data if type(x) is Whole else x, results, is_leaf=is_placed)
 
 
+def _is_explicit(x: Any) -> bool:
+    return isinstance(x, jax.Array) and bool(jax.typeof(x).sharding.mesh.explicit_axes)
+
+
 def _untype(x: Any) -> Any:
-    if isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes:
-        return jax.reshard(x, PartitionSpec())  # On Auto axes this changes only the type.
-    return x
+    """On Auto axes, `reshard` changes only the type."""
+    return jax.reshard(x, PartitionSpec()) if _is_explicit(x) else x
 
 
 def _retype(mesh: AnyMesh, x: Any) -> Any:

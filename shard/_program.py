@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from collectives._compat import is_tracing
 from shard import _boundary, _layout, _put
@@ -43,14 +43,17 @@ def program(
 
     outermost, under_trace = jitted(stored=True), jitted(stored=False)
 
-    @functools.lru_cache(maxsize=256)
-    def cached_plan(tree: Any, signatures: tuple[Signature, ...], context: Any) -> Any:
-        return plan(tree, signatures)
+    def checked_plan(tree: Any, signatures: tuple[Signature, ...], own: AnyMesh | None) -> Any:
+        layouts = plan(tree, signatures)
+        _check_one_mesh([own, *(layout and layout.mesh for layout in layouts)])
+        return layouts
+
+    cached_plan = functools.lru_cache(maxsize=256)(checked_plan)
 
     def admit(args: Any, kwargs: Any, tracing: bool) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs))
         signatures = tuple(x._layout if type(x) is Array else _put.signature(x) for x in leaves)
-        layouts = plan(tree, signatures) if tracing else cached_plan(tree, signatures, mesh())
+        layouts = (checked_plan if tracing else cached_plan)(tree, signatures, mesh())
         return tree.unflatten(
             Stored(x._data, layout)
             if type(x) is Array and x._layout is layout
@@ -92,6 +95,16 @@ class _Stage:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(self._stage, *args, **kwargs)
+
+
+def _check_one_mesh(meshes: Sequence[AnyMesh | None]) -> None:
+    distinct = {_boundary.auto(mesh) for mesh in meshes if isinstance(mesh, Mesh)}
+    if len(distinct) > 1:
+        found = " and ".join(sorted(str(dict(mesh.shape)) for mesh in distinct))
+        raise ValueError(
+            f"One call has arrays on different meshes: {found}.\n"
+            "Move them to one with shard.reshard."
+        )
 
 
 def _admit(x: Any, layout: Layout | None, tracing: bool) -> Any:

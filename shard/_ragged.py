@@ -47,7 +47,7 @@ def ragged(data: Any, length: Any, axis_name: AxisName, *, axis: int = 0) -> Blo
     if jnp.issubdtype(storage.dtype, jnp.inexact):
         storage = jnp.where((rows >= 0) & (rows <= capacity), storage, np.nan)
     splits = [Ragged(axes, capacity, rows) if d == dim else None for d in range(storage.ndim)]
-    return Block(storage, splits)
+    return Block(_padded.fill(storage, tuple(splits), 0), splits)
 
 
 class Exchange(NamedTuple):

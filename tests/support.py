@@ -46,3 +46,9 @@ def communication(lowered):
     """How many of each collective the optimised program has."""
     prefixes = ("all-", "reduce-scatter", "collective-")
     return Counter(op for op, _ in instructions(lowered) if op.startswith(prefixes))
+
+
+def largest_buffer(program):
+    """The most elements in any value that one device computes, given `instructions`."""
+    shapes = [shape for _, result in program for shape in re.findall(r"\[([\d,]+)\]", result)]
+    return max(math.prod(map(int, shape.split(","))) for shape in shapes)

@@ -1,0 +1,75 @@
+"""Run a body on blocks whose padding is poisoned, and compare with the unsharded computation."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import shard
+from tests.support import assert_close, make_mesh
+
+RULES = {
+    "chunks": shard.Chunks(),
+    "balanced": shard.Balanced(),
+    "sizes": shard.Sizes([0, 4, 1, 0, 5, 0, 3, 0]),
+}
+
+
+def rows(devices=8):
+    return NamedSharding(make_mesh(i=devices), P("i"))
+
+
+def host(tree):
+    return jax.tree.map(np.asarray, tree)
+
+
+def poison(b):
+    """Put NaN, or an extreme integer, in the padding of `b` and of its cotangent."""
+    if not isinstance(b, shard.Block):
+        return b
+    if jnp.issubdtype(b.dtype, jnp.inexact):
+        data = b.data * jnp.where(b.mask, 1, np.nan).astype(b.dtype)
+    else:
+        data = b.filled(True if b.dtype == bool else jnp.iinfo(b.dtype).max)
+    tree = jax.tree.structure(b)
+    return tree.unflatten([data, *jax.tree.leaves(b)[1:]])
+
+
+def is_block(x):
+    return isinstance(x, shard.Block)
+
+
+def poisoned(body):
+    def wrapped(*args):
+        results = body(*jax.tree.map(poison, args, is_leaf=is_block))
+        return jax.tree.map(poison, results, is_leaf=is_block)
+
+    return wrapped
+
+
+def mapped(body, in_specs=P("i"), out_specs=P("i"), mesh=None, how=shard.shard_map, **options):
+    mesh = mesh or make_mesh(i=8)
+    return how(poisoned(body), mesh=mesh, in_specs=in_specs, out_specs=out_specs, **options)
+
+
+def with_gradients(f):
+    """The results of `f`, and the gradients of a weighted sum of them by its float arguments."""
+
+    def is_float(x):
+        return jnp.issubdtype(x.dtype, jnp.floating)
+
+    def both(*args):
+        def loss(floats):
+            results = f(*(x if y is None else y for x, y in zip(args, floats, strict=True)))
+            leaves = [y for y in jax.tree.leaves(results) if is_float(y)]
+            weighted = (y * jnp.cos(jnp.arange(y.size)).reshape(y.shape) for y in leaves)
+            return sum((y.sum() for y in weighted), jnp.zeros(())), results
+
+        return jax.grad(loss, has_aux=True)([x if is_float(x) else None for x in args])
+
+    return jax.jit(both)
+
+
+def assert_agrees(parallel, whole, *args, tolerance=1e-4):
+    assert_close(with_gradients(parallel)(*args), with_gradients(whole)(*args), tolerance)

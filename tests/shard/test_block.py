@@ -1,0 +1,328 @@
+"""The local view."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+import collectives
+import shard
+from tests.shard.helpers import RULES, assert_agrees, host, mapped, rows
+from tests.support import assert_close, communication, instructions, make_mesh, normal
+
+each_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+each_map = pytest.mark.parametrize(
+    "options", [{}, {"check_vma": False}, {"how": shard.vmap}], ids=["checked", "unchecked", "vmap"]
+)
+
+
+def test_the_worked_example():
+    def body(b):
+        assert (b.global_shape, b.shape, b.data.shape) == (
+            (1, 13, 32, 32),
+            (1, None, 32, 32),
+            (1, 2, 32, 32),
+        )
+        return jnp.stack([b.length(1), b.offset(1), b.mask.sum(), b.length(-1)])[None]
+
+    table = np.asarray(mapped(body, P(None, "i"))(normal(1, 13, 32, 32))).T
+    lengths = [2, 2, 2, 2, 2, 2, 1, 0]
+    assert table.tolist() == [
+        lengths,
+        [0, 2, 4, 6, 8, 10, 12, 13],
+        [1024 * n for n in lengths],
+        [32] * 8,
+    ]
+
+
+@each_rule
+def test_local_reductions_act_on_the_true_shard(rule):
+    names = ("sum", "prod", "max", "min", "any", "all", "mean")
+    x = -np.abs(normal(13, 2))
+    f = mapped(lambda b: [getattr(b, n)(0, keepdims=True) for n in names], splits={0: rule})
+    parts = np.split(x, np.cumsum(shard.put(x, rows(), splits={0: rule}).splits[0].sizes)[:-1])
+    initial = {"max": {"initial": -np.inf}, "min": {"initial": np.inf}}
+    expected = [
+        jnp.stack([getattr(jnp, name)(part, 0, **initial.get(name, {})) for part in parts])
+        for name in names
+    ]
+    assert_close(host(f(x)), expected)
+
+
+def test_operators_with_the_block_on_either_side():
+    def body(x, n, w):
+        arithmetic = [
+            w + x,
+            w - x,
+            w * x,
+            w / x,
+            x / w,
+            x**3,
+            2.0**x,
+            x // w,
+            x % w,
+            -x,
+            +x,
+            abs(x),
+        ]
+        logic = [
+            x < w,
+            w < x,
+            x <= 0,
+            x >= w,
+            x == x,
+            x != w,
+            ~(n > 1),
+            n & 6,
+            1 | n,
+            n ^ n,
+            n << 1,
+        ]
+        return [*arithmetic, *logic, np.float32([1, 2]) * x, n.astype(float), 9 >> n]
+
+    f = mapped(body, (P("i"), P("i"), P()))
+    assert_agrees(
+        f, body, normal(13, 2), np.arange(26, dtype=np.int32).reshape(13, 2), normal(2, seed=1)
+    )
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, w: w * jnp.log(x),
+        lambda x, w: w * jnp.log(x - 1),
+        lambda x, w: jnp.log(x - w),
+        lambda x, w: jnp.sqrt(x - w) / (x - x.mean()).std(),
+    ],
+    ids=range(4),
+)
+@each_map
+def test_map_keeps_nan_out_of_a_parameters_gradient(fn, options):
+    f = mapped(lambda b, w: b.map(fn, w), (P("i"), P()), **options)
+    assert_agrees(f, jax.vmap(fn, (0, None)), 3 + np.abs(normal(13, 4)), np.float32(1.5))
+
+
+def test_second_derivatives_stay_clean():
+    def hessian(f):
+        return jax.jit(jax.hessian(lambda w: (f(3 + np.abs(normal(13, 2)), w) ** 2).sum()))
+
+    def body(b, w):
+        return shard.max(b.map(lambda x, w: jnp.log(x - w), w) / (b * w) @ jnp.outer(w, w), 0)
+
+    def whole(x, w):
+        return jnp.max(jnp.log(x - w) / (x * w) @ jnp.outer(w, w), 0)
+
+    w = np.float32([1.5, 0.5])
+    assert_close(hessian(mapped(body, (P("i"), P()), P()))(w), hessian(whole)(w))
+
+
+@each_map
+def test_map_refuses_a_closed_over_gradient_only_if_a_rank_is_empty(options):
+    f = mapped(lambda b, w: b.map(lambda x: jnp.log(x - w)), (P("i"), P()), **options)
+    x, w = 3 + np.abs(normal(15)), np.float32(1.5)
+    assert_agrees(f, lambda x, w: jnp.log(x - w), x, w)
+    assert_close(jax.grad(lambda x: f(x, w).sum())(x[:13]), 1 / (x[:13] - w))
+    with pytest.raises(ValueError, match="Pass it as a parameter"):
+        jax.grad(lambda w: f(x[:13], w).sum())(w)
+
+
+def test_map_over_two_split_dimensions_with_a_block_parameter():
+    def body(b, c, w):
+        return b.map(lambda x, y, w: {"norm": jnp.log(x @ x * w), "scaled": x / y * w}, c, w)
+
+    def whole(x, y, w):
+        return {"norm": jnp.log((x * x).sum(1) * w), "scaled": x / y[:, None] * w}
+
+    out_specs = {"norm": P("i", "j"), "scaled": P("i", None, "j")}
+    f = mapped(body, (P("i", None, "j"), P("i", "j"), P()), out_specs, make_mesh(i=4, j=2))
+    assert_agrees(f, whole, normal(5, 4, 3), normal(5, 3, seed=1), np.float32(2))
+
+
+@each_rule
+@each_map
+def test_column_and_row_parallel_products(rule, options):
+    def body(x, up, down):
+        return shard.psum((x @ up).map(jnp.tanh) @ down, "i")
+
+    splits = (None, {1: rule}, {0: rule})
+    f = mapped(body, (P(), P(None, "i"), P("i")), P(), splits=splits, **options)
+    args = normal(2, 3, 4), normal(4, 13, seed=1), normal(13, 5, seed=2)
+    assert_agrees(f, lambda x, up, down: jnp.tanh(x @ up) @ down, *args)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes", "in_specs", "out_spec", "partial"),
+    [
+        ("bk,kn->bn", [(5, 3), (3, 4)], (P("i"), P()), P("i"), ()),
+        ("bk,kn", [(5, 3), (3, 4)], (P("i", "j"), P("j")), P("i"), "j"),
+        ("bk,kn->nb", [(5, 3), (3, 4)], (P("i", "j"), P()), P(None, "i"), "j"),
+        ("...qd,...kd->...qk", [(2, 7, 3, 4), (7, 5, 4)], (P(None, "i"), P("i")), P(None, "i"), ()),
+        ("a,b,ab->", [(5,), (3,), (5, 3)], (P("i"), P("j"), P()), P(), ("i", "j")),
+    ],
+)
+def test_einsum(subscripts, shapes, in_specs, out_spec, partial):
+    def body(*operands):
+        return shard.psum(shard.einsum(subscripts, *operands), partial)
+
+    f = mapped(body, in_specs, out_spec, make_mesh(i=4, j=2))
+    operands = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+    assert_agrees(f, lambda *xs: jnp.einsum(subscripts, *xs), *operands)
+
+
+@pytest.mark.parametrize(
+    ("change", "out_spec"),
+    [
+        (lambda x: x.T, P(None, None, "i")),
+        (lambda x: x.transpose(1, 2, 0), P(None, None, "i")),
+        (lambda x: x[:, 1], P("i")),
+        (lambda x: x[None, ..., ::-2], P(None, "i")),
+        (lambda x: x[:, np.array([[2, 0]])], P("i")),
+        (lambda x: x[:, :1].squeeze(1), P("i")),
+        (lambda x: x.reshape(13, 2, 6), P("i")),
+        (lambda x: x.reshape(-1), P("i")),
+        (lambda x: x.reshape(1, -1, 4).reshape(13, 12), P("i")),
+        (lambda x: x.reshape(*x.shape[:-1], 2, 2), P("i")),
+        (lambda x: x[:, :0].reshape(13, 0, 2, 2), P("i")),
+    ],
+    ids=range(11),
+)
+def test_indexing_and_reshaping_act_on_the_whole_array(change, out_spec):
+    assert_agrees(mapped(change, out_specs=out_spec), change, normal(13, 3, 4))
+
+
+@pytest.mark.parametrize("heads", [71, 9, 1])
+def test_whole_heads_split_and_merge_without_communication(heads):
+    def body(x):
+        each = x.reshape(3, -1, 4)
+        return (each / each.max(-1, keepdims=True)).reshape(3, heads * 4)
+
+    f = mapped(body, P(None, "i"), P(None, "i"), splits={1: shard.Chunks(multiple_of=4)})
+    x = 1 + np.abs(normal(3, heads * 4))
+    assert_agrees(f, body, x)
+    assert not communication(f.lower(x))
+
+
+def scanned(x, w):
+    def step(carry, column):
+        return carry * w + column, carry
+
+    last, history = lax.scan(step, x[:, 0], x.T)
+    return history.T + last[:, None]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        scanned,
+        lambda x, w: lax.cond(w > 0, lambda x: x * w, lambda x: -x, x),
+        jax.checkpoint(lambda x, w: w / x),
+        lambda x, w: jax.vmap(lambda c: c * w, in_axes=1, out_axes=1)(x),
+        lambda x, w: jax.vmap(lambda c: c * w)(x.T).T,
+        lambda x, w: jax.vmap(lambda s: x[:, 0] * s, out_axes=-1)(w * jnp.ones(2)),
+        jax.jit(lambda x, w: x * w),
+    ],
+    ids=["scan", "cond", "checkpoint", "vmap_last", "vmap_first", "vmap_closure", "jit"],
+)
+def test_blocks_pass_through_transformations(body):
+    assert_agrees(mapped(body, (P("i"), P())), body, normal(13, 2), np.float32(0.5))
+
+
+def test_grad_inside_the_map():
+    def gradients(module):
+        return jax.grad(lambda x, w: module.mean((x / w) ** 2), (0, 1))
+
+    f = mapped(gradients(shard), (P("i"), P()), (P("i"), P()))
+    x, w = normal(13, 2), np.float32([2, 3])
+    assert_close(host(f(x, w)), gradients(jnp)(x, w))
+
+
+def test_with_data_wraps_raw_storage_again():
+    f = mapped(lambda b, w: b.with_data(b.filled(0) @ w), (P("i"), P()))
+    assert_agrees(f, jnp.matmul, normal(13, 2), normal(2, 3))
+
+
+def test_a_thousand_ranks_on_one_device():
+    def body(b, w):
+        return shard.cumsum(shard.softmax(b * w, 0), 0), shard.argmax(b)
+
+    def whole(x, w):
+        return jnp.cumsum(jax.nn.softmax(x * w, 0), 0), jnp.argmax(x)
+
+    f = mapped(body, (P("i"), P()), (P("i"), P()), {"i": 1000}, shard.vmap)
+    assert_agrees(f, whole, normal(1797, 2), np.float32(2))
+
+
+def step(module, total):
+    def body(x, w):
+        return total(module.einsum("bk,bn->kn", x, (x @ w) * 2 + 1), "i"), x / 3
+
+    return body
+
+
+def test_an_even_size_compiles_to_the_program_of_jax_shard_map():
+    specs = {"mesh": make_mesh(i=8), "in_specs": (P("i"), P()), "out_specs": (P(), P("i"))}
+    x, w = jax.device_put(normal(16, 4), rows()), normal(4, 4)
+    ours = shard.shard_map(step(shard, shard.psum), **specs).lower(x, w)
+    theirs = jax.jit(jax.shard_map(step(jnp, lax.psum), **specs)).lower(x, w)
+    assert sorted(instructions(ours)) == sorted(instructions(theirs))
+    assert not {"select", "compare", "pad"} & {op for op, _ in instructions(ours)}
+
+
+def test_an_uneven_size_adds_no_collective():
+    def body(b, w):
+        y = shard.softmax(b @ w, 0)
+        return shard.mean(y * y) + shard.max(b) + shard.sum(shard.cumsum(y, 0))
+
+    f = shard.shard_map(body, make_mesh(i=8), (P("i"), P()), P())
+    both = shard.jit(jax.value_and_grad(f, (0, 1)))
+    for g in (f, both):
+        even, uneven = (g.lower(shard.put(normal(n, 4), rows()), normal(4, 4)) for n in (16, 13))
+        assert communication(uneven) == communication(even)
+
+
+NOT_AN_ARRAY = r"(?s)shard\.mean.*b\.map.*shard\.jit"
+
+
+@pytest.mark.parametrize(
+    ("body", "error", "message"),
+    [
+        (jnp.mean, TypeError, NOT_AN_ARRAY),
+        (jnp.exp, TypeError, NOT_AN_ARRAY),
+        (jnp.asarray, TypeError, NOT_AN_ARRAY),
+        (jax.nn.softmax, TypeError, NOT_AN_ARRAY),
+        (lambda b: jnp.where(b > 0, b, 0), TypeError, NOT_AN_ARRAY),
+        (lambda b: jnp.dot(b, jnp.ones(4)), TypeError, NOT_AN_ARRAY),
+        (lambda b: jnp.concatenate([b, b]), TypeError, NOT_AN_ARRAY),
+        (np.mean, TypeError, NOT_AN_ARRAY),
+        (np.asarray, TypeError, NOT_AN_ARRAY),
+        (bool, TypeError, "no truth value"),
+        (lambda b: jax.tree.map(jnp.mean, b), ValueError, "does not fit a block"),
+        (lambda b: collectives.psum(b, "i"), TypeError, "would take in the padding"),
+        (lambda b: b[0], IndexError, "shard.take"),
+        (lambda b: b[1:], IndexError, "since it is split"),
+        (lambda b: b[b > 0], IndexError, "shard.where"),
+        (lambda b: b + jnp.ones((2, 4)), ValueError, "length 1 or 13"),
+        (lambda b: b[:, :1] * b[:, 0], ValueError, "two different dimensions"),
+        (lambda b: b.T.reshape(-1), ValueError, "would mix the ranks' parts"),
+        (lambda b: b.reshape(4, 13), ValueError, "would mix the ranks' parts"),
+        (lambda b: b.reshape(2, 4), ValueError, "shape for the whole array"),
+        (lambda b: b.sum(2), ValueError, "axis=2 is out of range"),
+        (lambda b: b.map(lambda row: row + b), ValueError, "Pass that block as a parameter"),
+        (jax.vmap(lambda row: row, axis_size=2), ValueError, "Use b.map"),
+        (lambda b: lax.scan(lambda c, row: (c, row), 0, b), ValueError, "use b.map"),
+        (lambda b: shard.einsum("abc->a", b), ValueError, "do not fit"),
+        (lambda b: b.T, ValueError, "out_specs has .* for shard.Block"),
+    ],
+    ids=range(26),
+)
+def test_what_could_take_in_padding_is_refused(body, error, message):
+    with pytest.raises(error, match=message):
+        mapped(body)(normal(13, 4))
+
+
+def test_blocks_with_different_partitions_show_both():
+    f = mapped(lambda a, b: a + b, splits=(None, {0: shard.Balanced()}))
+    with pytest.raises(ValueError, match="2,2,2,2,2,2,1,0, and .* 2,2,2,2,2,1,1,1"):
+        f(normal(13), normal(13))

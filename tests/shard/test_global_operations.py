@@ -1,0 +1,201 @@
+"""Operations over all ranks equal their `jax.numpy` namesakes on the whole array."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+import shard
+from tests.shard.helpers import RULES, assert_agrees, host, is_block, mapped
+from tests.support import assert_close, instructions, largest_buffer, make_mesh, normal
+
+each_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+
+NAMES = "sum prod mean var std max min any all argmax argmin".split()
+NAMESAKES = {name: getattr(jnp, name) for name in NAMES} | {
+    "logsumexp": jax.nn.logsumexp,
+    "norm": lambda x, axis=None, **options: jnp.linalg.vector_norm(x, axis=axis, **options),
+}
+
+
+def gathered(body):
+    """Whatever `body` returns, as whole arrays."""
+
+    def whole(x):
+        axes = tuple(a for s in x._splits if s for a in s.axes) if is_block(x) else ()
+        return shard.all_gather(x, axes) if axes else x
+
+    return lambda *args: jax.tree.map(whole, body(*args), is_leaf=is_block)
+
+
+def reductions(ours, axis, names=NAMESAKES, **options):
+    names = [n for n in names if not (n.startswith("arg") and isinstance(axis, tuple))]
+    functions = {name: getattr(shard, name) if ours else NAMESAKES[name] for name in names}
+    return lambda x: {name: f(x, axis, **options) for name, f in functions.items()}
+
+
+@pytest.mark.parametrize(
+    ("axis", "keepdims"),
+    [(None, False), (0, True), (1, False), (-1, False), ((0, 2), True), ((1, 0), False)],
+)
+def test_reductions_along_any_axes(axis, keepdims):
+    body = gathered(reductions(True, axis, keepdims=keepdims))
+    f = mapped(body, P("i", None, "j"), P(), make_mesh(i=4, j=2))
+    assert_agrees(f, reductions(False, axis, keepdims=keepdims), 1 + normal(5, 2, 3) / 4)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint8", "bool", "bfloat16", "float16", "complex64"])
+def test_reductions_in_other_dtypes(dtype):
+    x = np.float32(np.random.default_rng(0).choice([0, 1, 1, 2], (13, 5)))
+    x[:, 0], x[:, 1] = 0, 1
+    x = (x + 1j * x[::-1] if dtype == "complex64" else x).astype(dtype)
+    names = [n for n in NAMESAKES if not (dtype == "complex64" and n.startswith("arg"))]
+    results = mapped(reductions(True, 0, names), out_specs=P())(x)
+    narrow = dtype in ("bfloat16", "float16")
+    expected = reductions(False, 0, names)(x.astype(np.float32) if narrow else x)
+    expected = {
+        k: v.astype(dtype) if narrow and v.dtype == "float32" else v for k, v in expected.items()
+    }
+    assert_close(results, expected)
+
+
+@each_rule
+def test_ties_infinities_and_nan_behave_as_in_jax_numpy(rule):
+    x = -1 - np.abs(normal(13, 6))
+    x[[0, 1, 12], 0], x[:, 1], x[:, 2], x[[5, 11], 3], x[7, 4] = 2, -np.inf, np.inf, np.nan, np.inf
+
+    def results(module, nn):
+        extrema = reductions(module is shard, 0, ["max", "min", "argmax", "argmin", "logsumexp"])
+        return lambda x: (extrema(x), nn.softmax(x, 0), nn.log_softmax(x, 0), module.cumsum(x, 0))
+
+    f = mapped(gathered(results(shard, shard)), out_specs=P(), splits={0: rule})
+    assert_close(f(x), results(jnp, jax.nn)(x))
+    for name in ("max", "min"):
+        ours = mapped(
+            functools.partial(getattr(shard, name), axis=0), out_specs=P(), splits={0: rule}
+        )
+        # Not under jit, where `jnp.max` gives a NaN column a gradient that depends on the version.
+        whole = functools.partial(getattr(jnp, name), axis=0)
+        assert_close(*(jax.grad(lambda x, f=f: f(x).sum())(x) for f in (ours, whole)))
+
+
+def test_a_zero_in_a_product_keeps_its_gradient():
+    x = normal(13, 2)
+    x[4, 0] = x[2, 1] = x[12, 1] = 0
+    assert_agrees(mapped(lambda b: shard.prod(b, 0), out_specs=P()), lambda x: x.prod(0), x)
+
+
+def test_variance_far_from_zero_and_with_ddof():
+    x = 1e4 + normal(1001)
+    f = mapped(lambda b: shard.var(b, ddof=1), out_specs=P())
+    assert_close(f(x), np.float32(x.astype(np.float64).var(ddof=1)))
+
+
+@pytest.mark.parametrize("order", [0, 1, 3, np.inf, -np.inf])
+def test_other_norms(order):
+    f = mapped(lambda b: shard.norm(b, ord=order), out_specs=P())
+    assert_agrees(f, functools.partial(jnp.linalg.vector_norm, ord=order), normal(13, 2))
+
+
+def test_length_zero():
+    names = ["sum", "prod", "any", "all", "mean"]
+
+    def body(b):
+        return reductions(True, 0, names)(b), shard.all_gather(
+            shard.roll(shard.cumsum(b.map(jnp.exp), 0), 1, 0), "i"
+        )
+
+    x = normal(0, 2)
+    assert_close(mapped(body, out_specs=P())(x), (reductions(False, 0, names)(x), x))
+    with pytest.raises(ValueError, match="no extremum"):
+        mapped(shard.max, out_specs=P())(x)
+
+
+@each_rule
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32"])
+def test_top_k_breaks_ties_by_index_and_never_picks_padding(rule, dtype):
+    x = np.round(normal(4, 13))
+    x[0] = -np.inf if dtype != "int32" else np.iinfo(np.int32).min
+    x[1, [3, 12]] = [np.nan, -np.nan] if dtype != "int32" else 0
+    ks = (0, 1, 5, 13)
+    f = mapped(lambda b: [shard.top_k(b, k) for k in ks], P(None, "i"), P(), splits={1: rule})
+    assert_agrees(f, lambda x: [tuple(lax.top_k(x, k)) for k in ks], x.astype(dtype))
+
+
+def test_top_k_keeps_other_splits():
+    def body(b):
+        return shard.top_k(b, 2, axis=0), shard.top_k(b, 2, axis=1)
+
+    def whole(x):
+        return tuple(tuple(lax.top_k(x, 2, axis=axis)) for axis in (0, 1))
+
+    f = mapped(gathered(body), P("i", None, "j"), P(), make_mesh(i=4, j=2))
+    assert_agrees(f, whole, normal(5, 4, 3))
+
+
+@each_rule
+@pytest.mark.parametrize("dtype", ["float32", "int32", "bool"])
+def test_take_by_index_in_the_whole_array(rule, dtype):
+    indices = np.int32([[0, 12, 12], [-1, 5, -13], [13, -14, 15]])
+    f = mapped(lambda b, i: shard.take(b, i, 1), (P(None, "i"), P()), P(), splits={1: rule})
+    assert_agrees(f, lambda x, i: jnp.take(x, i, 1), (3 * normal(2, 13, 2)).astype(dtype), indices)
+
+
+def test_take_with_split_indices():
+    def body(table, plain, indices):
+        return shard.take(table, indices, 0), shard.take(plain, indices, 0)
+
+    f = mapped(body, (P("i"), P(), P("j")), P("j"), make_mesh(i=4, j=2))
+    x = normal(13, 2)
+    assert_agrees(f, lambda x, y, i: (x[i], y[i]), x, x, np.int32([12, 0, 7]))
+    with pytest.raises(ValueError, match="split over 'i'"):
+        mapped(body, (P("i"), P(), P("i")))(x, x, np.int32([12, 0, 7]))
+
+
+@each_rule
+def test_roll_steps_over_padding_and_empty_shards(rule):
+    def rolls(module):
+        shifts = [(0, 0), (1, 0), (-3, 0), (40, 0), ((2, 1), (0, 1)), (5, None)]
+        return lambda x: [module.roll(x, shift, axis) for shift, axis in shifts]
+
+    assert_agrees(mapped(rolls(shard), splits={0: rule}), rolls(jnp), normal(13, 3))
+
+
+@each_rule
+@pytest.mark.parametrize(("before", "after", "wrap"), [(1, 1, False), (0, 6, False), (15, 2, True)])
+def test_a_halo_is_a_sliding_window(rule, before, after, wrap):
+    def whole(x):
+        mode = {"mode": "wrap"} if wrap else {"constant_values": -1}
+        padded = jnp.pad(x, [(before, after), (0, 0)], **mode)
+        return jnp.stack([padded[j : j + 13] for j in range(before + 1 + after)], axis=-1)
+
+    f = mapped(lambda b: shard.halo(b, before, after, wrap=wrap, fill=-1), splits={0: rule})
+    assert_agrees(f, whole, normal(13, 2))
+
+
+@each_rule
+def test_cumsum_of_integers_and_of_everything(rule):
+    def sums(module):
+        return lambda x, n: (module.cumsum(x), module.cumsum(n, 0), module.cumsum(x > 0, 0))
+
+    f = mapped(sums(shard), splits={0: rule})
+    assert_agrees(f, sums(jnp), normal(13, 2), np.arange(13, dtype=np.int8))
+
+
+def test_no_operation_holds_the_whole_array():
+    def body(b):
+        y = shard.cumsum(b, 0) + shard.roll(b, 77, 0) + shard.halo(b, 1, 0).sum(-1)
+        return shard.softmax(y, 0) * shard.top_k(b, 3, 0)[0].sum() + shard.take(b, 5, 0)
+
+    program = instructions(mapped(body).lower(normal(1001, 3)))
+    assert 126 * 3 <= largest_buffer(program) < 1001
+
+
+def test_plain_arrays_are_accepted_too():
+    x = normal(4, 3)
+    assert_close(host(reductions(True, 0)(x)), reductions(False, 0)(x))
+    assert_close(shard.cumsum(shard.roll(x, 1), 1), jnp.cumsum(jnp.roll(x, 1), 1))
