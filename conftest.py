@@ -11,6 +11,9 @@ import shard
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
+# These are run by other processes, and `--doctest-modules` would import them.
+collect_ignore_glob = ["tests/processes/[!t]*.py"]
+
 settings.register_profile(
     "quick",
     max_examples=30,

@@ -33,8 +33,8 @@ def psum(x: PyTree, axis_name: AxisName, *, axis_index_groups: RankGroups = None
         >>> x = jnp.array([1, 2, 3, 4])
         >>> print(jax.vmap(lambda v: psum(v, "i"), axis_name="i")(x))
         [10 10 10 10]
-        >>> odd_and_even = [[0, 2], [1, 3]]
-        >>> print(jax.vmap(lambda v: psum(v, "i", axis_index_groups=odd_and_even), axis_name="i")(x))
+        >>> groups = [[0, 2], [1, 3]]
+        >>> print(jax.vmap(lambda v: psum(v, "i", axis_index_groups=groups), axis_name="i")(x))
         [4 6 4 6]
     """
     return _all_reduce("psum", x, axis_name, axis_index_groups)
@@ -216,7 +216,7 @@ def pvary(x: PyTree, axis_name: AxisName) -> PyTree:
     leaves, tree = jax.tree.flatten(x)
     for leaf in leaves:
         _validate.operand(op, leaf)
-    return tree.unflatten(_primitives.vary(op, leaves))
+    return jax.tree.unflatten(tree, _primitives.vary(op, leaves))
 
 
 def axis_index(axis_name: AxisName) -> Array:
@@ -254,7 +254,7 @@ def _call(op: Collective, x: PyTree, *, split: str = "", concat: str = "") -> Py
         return [_fold(op, leaf) for leaf in part] if is_constant else _primitives.bind(op, part)
 
     constants = [_is_constant(op, leaf) for leaf in leaves]
-    return tree.unflatten(_primitives.by_key(constants, leaves, apply))
+    return jax.tree.unflatten(tree, _primitives.by_key(constants, leaves, apply))
 
 
 def _summand(op: Collective, x: Any) -> Any:

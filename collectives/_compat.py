@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import jax
-from jax._src import config, core
+from jax._src import config, core, distributed, xla_bridge
+from jax._src.lib import _jax
 
 
 def bound_axes() -> dict[Hashable, int]:
@@ -42,3 +43,13 @@ def untyped() -> AbstractContextManager[Any]:
 def axis_effects(axes: Iterable[Hashable]) -> set[Any]:
     """The effects by which JAX knows that a jaxpr uses these axis names."""
     return {core.NamedAxisEffect(axis) for axis in axes}
+
+
+def bind_gloo_to(hostname: str) -> None:
+    """Have the CPU backend listen here, and not on the address of the machine's name."""
+
+    def make_client() -> Any:
+        client: Any = distributed.global_state.client
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=hostname))
+
+    xla_bridge.register_backend_factory("cpu", make_client, fail_quietly=False)

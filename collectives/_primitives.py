@@ -74,7 +74,7 @@ def _impl(*xs: Any, op: Collective) -> Any:
     # The map that binds an axis evaluates the collectives over it, so this one has outlived it.
     raise NameError(
         f"{op.kind}: found the unbound axis name {op.axes[0]!r}, after its map has returned.\n"
-        "If this is the backward rule of a custom_vjp under vmap, take the gradient inside the vmap."
+        "If this is the backward rule of a custom_vjp under vmap, differentiate inside the vmap."
     )
 
 

@@ -33,7 +33,7 @@ def one_device_loss(table: jax.Array, tokens: jax.Array, labels: jax.Array) -> j
 
 def library_loss(table: shard.Block, tokens: jax.Array, labels: jax.Array) -> jax.Array:
     hidden, target = shard.take(table, jnp.stack([tokens, labels]), axis=0)
-    logits = hidden @ table.T
+    logits = shard.einsum("th,vh->tv", hidden, table)
     return jnp.mean(shard.logsumexp(logits, -1) - (hidden * target).sum(-1))
 
 

@@ -51,9 +51,9 @@ def layouts(
                 "Pass a dict such as {0: shard.Balanced()}, or a pytree of them."
             )
         like = signature if isinstance(signature, Layout) else None
-        target = target or (like and (like.mesh, like.spec))
+        target = target or ((like.mesh, like.spec) if like else None)
         shape = signature.shape if isinstance(signature, Layout) else signature
-        results.append(_layout.build(caller, shape, *target, rule, like) if target else None)
+        results.append(target and _layout.build(caller, shape, target[0], target[1], rule, like))
     return results
 
 

@@ -70,24 +70,35 @@ class Array:
     def __jax_array__(self) -> NoReturn:
         raise TypeError(_not_for_jax(self))
 
+    def __getattr__(self, name: str) -> NoReturn:
+        advice = f"\n{_ADVICE}" if hasattr(np.ndarray, name) else ""
+        raise AttributeError(f"A shard.Array has no attribute {name!r}.{advice}")
+
     def __bool__(self) -> bool:
         return bool(np.asarray(self))
 
     def __repr__(self) -> str:
         splits = "".join(f", dimension {d}: {s}" for d, s in enumerate(self._layout.splits) if s)
         stored = math.prod(self._layout.padded_shape)
-        padding = f", {1 - self.size / stored:.1%} padding" if stored > self.size else ""
+        padding = f", {_percent(1 - self.size / stored)} padding" if stored > self.size else ""
         return f"shard.Array({self.dtype}{list(self.shape)}{splits or ', replicated'}{padding})"
 
 
+_ADVICE = (
+    "Pass it as an argument to a function under shard.jit, shard.grad or shard.shard_map, "
+    "or read it with np.asarray."
+)
+
+
 def _not_for_jax(a: Array) -> str:
-    return (
-        f"JAX cannot take {a!r}.\nPass it as an argument to a function under shard.jit, "
-        "shard.grad or shard.shard_map, or read it with np.asarray."
-    )
+    return f"JAX cannot take {a!r}.\n{_ADVICE}"
 
 
 refuse_as_array(Array, _not_for_jax)
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
 
 
 def read(a: Array, box: Box) -> np.ndarray:
@@ -114,17 +125,18 @@ def visualize(a: Array) -> None:
         >>> mesh = jax.make_mesh((4,), ("i",))
         >>> visualize(shard.put(np.zeros((5, 3)), jax.NamedSharding(mesh, jax.P("i"))))
         shard.Array(float32[5, 3], dimension 0: 5 over 'i' as 2,2,1,0, 37.5% padding)
-        cpu:0  ####################    0% padding  [0:2, 0:3]
-        cpu:1  ####################    0% padding  [2:4, 0:3]
-        cpu:2  ##########..........   50% padding  [4:5, 0:3]
-        cpu:3  ....................  100% padding  [5:5, 0:3]
+        cpu:0  ####################      0% padding  [0:2, 0:3]
+        cpu:1  ####################      0% padding  [2:4, 0:3]
+        cpu:2  ##########..........     50% padding  [4:5, 0:3]
+        cpu:3  ....................    100% padding  [5:5, 0:3]
     """
     if not isinstance(a, Array):
         raise TypeError(f"shard.visualize: a is a {type(a).__name__}.\nPass a shard.Array.")
     stored, boxes = math.prod(a._layout.local_shape), a._layout.boxes()
     names = [f"{device.platform}:{device.id}" for device in boxes]
+    width = max(map(len, names))
     print(a)
     for name, box in zip(names, boxes.values(), strict=True):
         real = math.prod(map(len, box)) / stored if stored else 1
         bar, index = "#" * math.ceil(20 * real), ", ".join(f"{r.start}:{r.stop}" for r in box)
-        print(f"{name:<{max(map(len, names))}}  {bar:.<20}  {1 - real:4.0%} padding  [{index}]")
+        print(f"{name:<{width}}  {bar:.<20}  {_percent(1 - real):>6} padding  [{index}]")

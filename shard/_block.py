@@ -214,7 +214,7 @@ def _flatten(b: Block) -> tuple[list[Any], Any]:
 
 def _unflatten(static: Any, leaves: Any) -> Block:
     data, *rows = leaves
-    splits = tuple(Ragged(*s, rows.pop(0)) if isinstance(s, tuple) else s for s in static)
+    splits = tuple(Ragged(s[0], s[1], rows.pop(0)) if isinstance(s, tuple) else s for s in static)
     if isinstance(data, jax.Array | jax.ShapeDtypeStruct):
         splits = (None,) * (data.ndim - len(splits)) + splits
     if isinstance(data, jax.Array):

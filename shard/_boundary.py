@@ -12,13 +12,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from shard import _split
-from shard._layout import AnyMesh, Layout
-from shard._transfer import Move, transfer
+from shard._crossing import pad, unpad
+from shard._layout import AnyMesh, Layout, auto
+from shard._repartition import repartition
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["data"], meta_fields=["layout"])
@@ -51,37 +50,20 @@ def to_whole(x: Any) -> Any:
     """The true value of `x`, if it is placed."""
     if not is_placed(x):
         return x
-    data, layout = x.data, x.layout
-    if type(x) is Stored:
-        data = lax.slice(_repartition(x, layout.default()).data, [0] * data.ndim, layout.shape)
-    return _constrain(data, layout)
+    return x.layout.constrain(unpad(x.data, x.layout) if type(x) is Stored else x.data)
 
 
 def to_stored(x: Any) -> Any:
     if type(x) is not Whole:
         return x
-    data, default = jnp.asarray(x.data), x.layout.default()
-    if default.padded_shape != default.shape:
-        widths = [(0, p - n, 0) for p, n in zip(default.padded_shape, default.shape, strict=True)]
-        data = lax.pad(_constrain(data, default), lax.full_like(data, 0, shape=()), widths)
-    return _repartition(Stored(_constrain(data, default), default), x.layout)
+    return Stored(x.layout.constrain(pad(jnp.asarray(x.data), x.layout)), x.layout)
 
 
 def convert(x: Stored, layout: Layout) -> Stored:
     """The same array in another layout on the same devices."""
     if x.layout.is_default and layout.is_default:  # XLA has single collectives for these.
         return to_stored(Whole(to_whole(x), layout))
-    return _repartition(x, layout)
-
-
-@functools.lru_cache(maxsize=64)
-def auto(mesh: AnyMesh) -> AnyMesh:
-    """The same mesh with its Explicit axes made Auto."""
-    if not mesh.explicit_axes:
-        return mesh
-    if isinstance(mesh, Mesh):
-        return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
-    return mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
+    return Stored(repartition(x.data, x.layout, layout), layout)
 
 
 def run(mesh: AnyMesh | None, f: Callable[[Any], Any], args: Any, *, stored: bool) -> Any:
@@ -133,48 +115,3 @@ def _retype(mesh: AnyMesh, x: Any) -> Any:
         for split, length in zip(x.layout.splits, x.data.shape, strict=True)
     ]
     return type(x)(jax.reshard(x.data, PartitionSpec(*entries)), x.layout)
-
-
-def _constrain(x: Any, layout: Layout) -> jax.Array:
-    return lax.with_sharding_constraint(x, NamedSharding(auto(layout.mesh), layout.spec))
-
-
-def _repartition(x: Stored, new: Layout) -> Stored:
-    """Send each device exactly the parts that it lacks."""
-    old = x.layout
-    if old.splits == new.splits:
-        return Stored(x.data, new)
-    if 0 in new.shape:
-        return Stored(_constrain(jnp.zeros(new.padded_shape, x.data.dtype), new), new)
-    axes = tuple(axis for axis in new.mesh.axis_names if axis in {*old.axes, *new.axes})
-    dims = [dim for dim, split in enumerate(old.splits) if split or new.splits[dim]]
-    moves = _moves(old, new, axes, dims)
-
-    def body(data: jax.Array) -> jax.Array:
-        return transfer(data, axes, dims, moves, jnp.zeros(new.local_shape, data.dtype))
-
-    # Types cannot tell that ranks which were sent the same parts now agree.
-    check = set(new.axes) == set(axes)
-    specs: dict[str, Any] = {"in_specs": old.spec, "out_specs": new.spec, "check_vma": check}
-    return Stored(jax.shard_map(body, mesh=auto(new.mesh), **specs)(x.data), new)
-
-
-def _moves(old: Layout, new: Layout, axes: _split.Axes, dims: list[int]) -> list[Move]:
-    sizes = [new.mesh.shape[axis] for axis in axes]
-    positions = [dict(zip(axes, index, strict=True)) for index in np.ndindex(*sizes)]
-    held, wanted = (
-        np.array(
-            [[(box[d].start, box[d].stop) for d in dims] for box in map(layout.box, positions)]
-        )
-        for layout in (old, new)
-    )
-    # Of the replicas of a part, ask the one that differs from the receiver only where it must.
-    replica = np.array([[p[axis] for axis in axes if axis not in old.axes] for p in positions])
-    moves = []
-    for target, want in enumerate(wanted):
-        first = np.maximum(held[..., 0], want[:, 0])
-        extent = np.minimum(held[..., 1], want[:, 1]) - first
-        for source in np.flatnonzero((extent > 0).all(1) & (replica == replica[target]).all(1)):
-            box = first[source] - held[source, :, 0], first[source] - want[:, 0], extent[source]
-            moves.append(Move(int(source), target, *(tuple(part.tolist()) for part in box)))
-    return moves

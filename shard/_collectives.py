@@ -93,10 +93,11 @@ def psum(x: Any, axis_name: AxisName) -> Any:
 
     leaves, tree = jax.tree.flatten(x, lambda node: isinstance(node, Block))
     totals = collectives.psum([b.data if isinstance(b, Block) else b for b in leaves], names)
-    return tree.unflatten(
+    leaves = [
         b._like(total, splits_after(b)) if isinstance(b, Block) else total
         for b, total in zip(leaves, totals, strict=True)
-    )
+    ]
+    return jax.tree.unflatten(tree, leaves)
 
 
 def collective_broadcast(x: Any, axis_name: AxisName, source: int) -> Any:

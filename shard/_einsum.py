@@ -1,12 +1,14 @@
 """Contractions of blocks and plain arrays."""
 
 import collections
+import functools
 import string
 from typing import Any
 
 import jax.numpy as jnp
 
 from shard import _elementwise, _padded
+from shard._contraction import contract
 from shard._padded import Padded
 
 _CALLER = "shard.einsum"
@@ -31,14 +33,22 @@ def einsum(subscripts: str, *operands: Any, **options: Any) -> Any:
     split_of = {label: _elementwise.common_split(_CALLER, s, blocks) for label, s in seen.items()}
     _padded.check_distinct_axes(_CALLER, split_of.values(), *blocks)
 
+    def masks(labels: str) -> dict[str, Any]:
+        splits = tuple(split_of[label] for label in labels)
+        found = {label: _padded.mask(splits, [dim]) for dim, label in enumerate(labels)}
+        return {label: real for label, real in found.items() if real is not None}
+
     def storage(labels: str, b: Padded) -> Any:
         splits = tuple(split_of[label] for label in labels)
-        return _padded.fill(_elementwise.align(_CALLER, b, splits, blocks), splits, 0)
+        data = _elementwise.align(_CALLER, b, splits, blocks)
+        # The gradient of a broadcast is a sum, which needs a mask of its own.
+        broadcast = [d for d, n in enumerate(b.data.shape) if n == 1 and not b._splits[d]]
+        return _padded.fill(data, splits, 0, broadcast)
 
-    arrays = map(storage, inputs, views)
-    result = jnp.einsum(f"{','.join(inputs)}->{output}", *arrays, **options)
-    splits = tuple(split_of[label] for label in output)
-    return blocks[0]._like(_padded.fill(result, splits, 0), splits)
+    arrays, real = [*map(storage, inputs, views)], [*map(masks, inputs)]
+    product = functools.partial(jnp.einsum, f"{','.join(inputs)}->{output}", **options)
+    result = contract(product, arrays, real, masks(output)) if any(real) else product(*arrays)
+    return blocks[0]._like(result, [split_of[label] for label in output])
 
 
 def matmul(a: Any, b: Any) -> Any:

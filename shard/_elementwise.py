@@ -41,8 +41,8 @@ def apply(f: Callable[..., Any], *operands: Any) -> Any:
 def common_split(
     caller: str, candidates: Sequence[AnySplit | None], blocks: Sequence[Padded]
 ) -> AnySplit | None:
-    first, *others = [split for split in candidates if split] or [None]
-    for other in others:
+    first = next(filter(None, candidates), None)
+    for other in filter(None, candidates):
         if other != first:
             fix = (
                 "Make both from one length: shard.ragged(b.data, a.length(axis), axis_name)."
@@ -69,7 +69,8 @@ def align(caller: str, b: Padded, splits: Splits, blocks: Sequence[Padded]) -> j
         elif split.is_padded or length != split.capacity:
             fits = "1" if split.size is None else f"1 or {split.size}"
             raise ValueError(
-                f"{caller}: dimension {dim} of an operand of shape {b.global_shape} meets {split}.\n"
+                f"{caller}: dimension {dim} of an operand of shape {b.global_shape} "
+                f"meets {split}.\n"
                 + "".join(f"  {block!r}\n" for block in blocks)
                 + f"Give it length {fits}; or, if it is raw storage, wrap it with b.with_data."
             )

@@ -24,7 +24,7 @@ def from_local(x: PyTree, sharding: Any, *, axis: int = 0) -> PyTree:
     leaves, tree = jax.tree.flatten(x)
     shardings = _arguments.spread("shard.from_local", "sharding", sharding, x)
     pairs = zip(leaves, shardings, strict=True)
-    return tree.unflatten(_from_local(np.asarray(leaf), s, axis) for leaf, s in pairs)
+    return jax.tree.unflatten(tree, [_from_local(np.asarray(x), s, axis) for x, s in pairs])
 
 
 def _from_local(rows: np.ndarray, sharding: Any, axis: int) -> Array:

@@ -54,7 +54,7 @@ def jit(
         return lambda f: jit(f, in_shardings, out_shardings, splits=splits, **static, **donate)
 
     def plan(tree: Any, signatures: Sequence[Signature]) -> list[Layout | None]:
-        args, _ = tree.unflatten(range(len(signatures)))
+        args, _ = jax.tree.unflatten(tree, range(len(signatures)))
         fixed = _static_positions(f, len(args), static_argnums, static_argnames)
         dynamic = tuple(arg for position, arg in enumerate(args) if position not in fixed)
         targets: list[Any] = [None] * len(signatures)
@@ -89,7 +89,7 @@ def global_view(
     """Call `f` on the true values of `placed = (args, kwargs)`, and give its results layouts."""
     args, kwargs = jax.tree.map(_boundary.to_whole, placed, is_leaf=is_placed)
     traced, shapes = jax.make_jaxpr(lambda: f(*args, **kwargs), return_shape=True)()
-    results = jax.tree.structure(shapes).unflatten(core.jaxpr_as_fun(traced)())
+    results = jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(traced)())
     leaves, tree = jax.tree.flatten_with_path(results, is_placed)
 
     known = _infer.arguments(placed)
@@ -99,7 +99,7 @@ def global_view(
     shardings = _arguments.spread(_CALLER, "out_shardings", out_shardings, results, is_placed)
     signatures: list[Signature] = []
     for (path, x), var, sharding in zip(leaves, traced.jaxpr.outvars, shardings, strict=True):
-        shape = var.aval.shape
+        shape = x.layout.shape if is_placed(x) else jax.typeof(x).shape
         if is_placed(x):
             layout = x.layout
         elif isinstance(var, core.Var) and var in constrained and sharding is None:
@@ -113,10 +113,11 @@ def global_view(
     targets = [_target("out_shardings", sharding) for sharding in shardings]
     layouts = _arguments.layouts(_CALLER, signatures, targets, rules)
     _arguments.check_rules_apply(_CALLER, rules, layouts)
-    return tree.unflatten(
+    placed_results = [
         x if is_placed(x) or layout is None else Whole(x, layout)
         for (_, x), layout in zip(leaves, layouts, strict=True)
-    )
+    ]
+    return jax.tree.unflatten(tree, placed_results)
 
 
 def _target(argument: str, sharding: Any) -> Any:

@@ -6,8 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from shard import _split
 from shard._partition import Chunks, Rule
@@ -57,6 +58,10 @@ class Layout:
         return tuple(n * split.partition.count if split else n for split, n in pairs)
 
     @property
+    def is_padded(self) -> bool:
+        return any(split.is_padded for split in self.splits if split)
+
+    @property
     def is_default(self) -> bool:
         return all(split.partition.is_default for split in self.splits if split)
 
@@ -64,6 +69,9 @@ class Layout:
         return build(
             "", self.shape, self.mesh, self.spec, dict.fromkeys(range(len(self.shape)), Chunks())
         )
+
+    def constrain(self, x: Any) -> jax.Array:
+        return jax.lax.with_sharding_constraint(x, NamedSharding(auto(self.mesh), self.spec))
 
     def box(self, position: Mapping[Any, int]) -> Box:
         """What the device at this position on the mesh holds."""
@@ -84,6 +92,16 @@ class Layout:
             device: self.box(dict(zip(self.mesh.axis_names, index, strict=True)))
             for index, device in np.ndenumerate(self.mesh.devices)
         }
+
+
+@functools.lru_cache(maxsize=64)
+def auto(mesh: AnyMesh) -> AnyMesh:
+    """The same mesh with its Explicit axes made Auto."""
+    if not mesh.explicit_axes:
+        return mesh
+    if isinstance(mesh, Mesh):
+        return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+    return mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
 
 
 def overlap(a: Box, b: Box) -> Box:

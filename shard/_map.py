@@ -61,7 +61,7 @@ def shard_map(
         return mesh
 
     def plan(tree: Any, signatures: Sequence[Signature]) -> Sequence[Layout]:
-        args, kwargs = tree.unflatten(range(len(signatures)))
+        args, kwargs = jax.tree.unflatten(tree, range(len(signatures)))
         if kwargs:
             raise TypeError(f"{caller}: got the keywords {list(kwargs)}.\nPass them by position.")
         return _in_layouts(caller, args, signatures, current_mesh(), in_specs, splits)
@@ -74,11 +74,11 @@ def shard_map(
             blocks = [
                 Block(x, s.splits) if s.axes else x for x, s in zip(storage, layouts, strict=True)
             ]
-            return _store_results(caller, f(*tree.unflatten(blocks)), outer, out_specs)
+            return _store_results(caller, f(*jax.tree.unflatten(tree, blocks)), outer, out_specs)
 
         return jax.shard_map(
             local,
-            mesh=_boundary.auto(outer),
+            mesh=_layout.auto(outer),
             in_specs=tuple(layout.spec for layout in layouts),
             out_specs=out_specs,
             check_vma=check_vma,
@@ -109,7 +109,8 @@ def vmap(
     caller, sizes = "shard.vmap", dict(mesh if isinstance(mesh, Mapping) else mesh.shape)
     if not all(isinstance(size, int) and size > 0 for size in sizes.values()):
         raise ValueError(f"{caller}: mesh={mesh} has a bad size.\nPass positive Python ints.")
-    abstract = AbstractMesh(tuple(sizes.values()), tuple(sizes))
+    names: Any = tuple(sizes)
+    abstract = AbstractMesh(tuple(sizes.values()), names)
 
     def own_block(x: Any, layout: Layout) -> Any:
         data = jax.numpy.asarray(np.asarray(x) if isinstance(x, Array) else x)
@@ -131,7 +132,7 @@ def vmap(
 
         def local() -> Any:
             with _split.inheriting(split for layout in layouts for split in layout.splits):
-                results = f(*tree.unflatten(map(own_block, leaves, layouts)))
+                results = f(*jax.tree.unflatten(tree, map(own_block, leaves, layouts)))
             stored = _store_results(caller, results, abstract, out_specs)
             return jax.tree.map(whole, stored, is_leaf=is_placed)
 
@@ -178,4 +179,4 @@ def _store_results(caller: str, results: Any, mesh: AnyMesh, out_specs: Any) -> 
 
     leaves, tree = jax.tree.flatten(results, is_block)
     specs = _arguments.spread(caller, "out_specs", out_specs, results, is_block)
-    return tree.unflatten(map(store, leaves, specs))
+    return jax.tree.unflatten(tree, map(store, leaves, specs))

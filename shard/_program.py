@@ -8,7 +8,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from collectives._compat import is_tracing
-from shard import _boundary, _layout, _put
+from shard import _boundary, _crossing, _layout, _put, _split
 from shard._arguments import Signature
 from shard._array import Array
 from shard._boundary import Stored, Whole, is_placed
@@ -30,22 +30,25 @@ def program(
     `body` takes and returns pytrees of `Stored`, `Whole` and plain arrays.
     """
 
-    def jitted(stored: bool) -> Any:
+    def staged(stored: bool) -> Any:
         @functools.wraps(f, updated=())
         def traced(*args: Any, **kwargs: Any) -> Any:
             meshes = [layout.mesh for layout in _boundary.layouts_in((args, kwargs))]
             chosen = mesh() or next(iter(meshes), None)
-            return _boundary.run(
-                chosen, lambda a: body(*a[0], **a[1]), (args, kwargs), stored=stored
+            return _crossing.without_round_trips(
+                lambda: _boundary.run(
+                    chosen, lambda a: body(*a[0], **a[1]), (args, kwargs), stored=stored
+                )
             )
 
-        return jax.jit(traced, **jit_options)
+        return traced
 
-    outermost, under_trace = jitted(stored=True), jitted(stored=False)
+    inline = staged(stored=False)
+    outermost, nested = (jax.jit(g, **jit_options) for g in (staged(stored=True), inline))
 
     def checked_plan(tree: Any, signatures: tuple[Signature, ...], own: AnyMesh | None) -> Any:
         layouts = plan(tree, signatures)
-        _check_one_mesh([own, *(layout and layout.mesh for layout in layouts)])
+        _check_one_mesh([own, *(layout.mesh for layout in layouts if layout)])
         return layouts
 
     cached_plan = functools.lru_cache(maxsize=256)(checked_plan)
@@ -54,24 +57,26 @@ def program(
         leaves, tree = jax.tree.flatten((args, kwargs))
         signatures = tuple(x._layout if type(x) is Array else _put.signature(x) for x in leaves)
         layouts = (checked_plan if tracing else cached_plan)(tree, signatures, mesh())
-        return tree.unflatten(
+        leaves = [
             Stored(x._data, layout)
             if type(x) is Array and x._layout is layout
             else _admit(x, layout, tracing)
             for x, layout in zip(leaves, layouts, strict=True)
-        )
+        ]
+        return jax.tree.unflatten(tree, leaves)
 
     def run(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = admit(args, kwargs, False)
         leaves, tree = jax.tree.flatten(compiled(*args, **kwargs), is_placed)
-        return tree.unflatten(map(_publish, leaves))
+        return jax.tree.unflatten(tree, map(_publish, leaves))
 
     @functools.wraps(f, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         if not is_tracing():
             return run(outermost, *args, **kwargs)
         args, kwargs = admit(args, kwargs, True)
-        return under_trace(*args, **kwargs)
+        # Within another program, go inline, so that crossings cancel against the caller's.
+        return (inline if _split.is_inheriting() and not jit_options else nested)(*args, **kwargs)
 
     def lower(*args: Any, **kwargs: Any) -> _Stage:
         args, kwargs = admit(args, kwargs, False)
@@ -98,7 +103,7 @@ class _Stage:
 
 
 def _check_one_mesh(meshes: Sequence[AnyMesh | None]) -> None:
-    distinct = {_boundary.auto(mesh) for mesh in meshes if isinstance(mesh, Mesh)}
+    distinct = {_layout.auto(mesh) for mesh in meshes if isinstance(mesh, Mesh)}
     if len(distinct) > 1:
         found = " and ".join(sorted(str(dict(mesh.shape)) for mesh in distinct))
         raise ValueError(

@@ -68,7 +68,7 @@ def store(x: Any, layout: Layout, fill: Any = None) -> Stored:
         shape, sharding = layout.padded_shape, layout.sharding
         return Stored(jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding), layout)
     old = signature(x)
-    if isinstance(old, Layout) and _boundary.auto(old.mesh) == _boundary.auto(layout.mesh):
+    if isinstance(old, Layout) and _layout.auto(old.mesh) == _layout.auto(layout.mesh):
         stored = Stored(x.padded if type(x) is Array else x, old)
         stored = stored if old == layout else _convert(stored, layout)
         return stored if fill is None else Stored(_refill(stored, fill), layout)
@@ -88,7 +88,7 @@ def _place_all(caller: str, x: PyTree, sharding: Any, splits: Any, fill: Any) ->
             return _true_value(store(leaf, layout) if type(leaf) is Array else Whole(leaf, layout))
         return Array(store(leaf, layout, fill).data, layout)
 
-    return tree.unflatten(map(place, leaves, layouts))
+    return jax.tree.unflatten(tree, map(place, leaves, layouts))
 
 
 @jax.jit
@@ -120,7 +120,7 @@ def _fill_padding(data: jax.Array, fill: Any, layout: Layout) -> jax.Array:
 def _from_host(x: Any, layout: Layout, fill: Any) -> jax.Array:
     if is_key(x):
         data = x.padded if type(x) is Array else x
-        words = jax.random.key_data(data)
+        words: Any = jax.random.key_data(data)
         words = Array(words, _with_words(x._layout, words)) if type(x) is Array else words
         stored = _from_host(words, _with_words(layout, words), None)
         return jax.random.wrap_key_data(stored, impl=jax.random.key_impl(data))

@@ -94,7 +94,8 @@ class Reduction:
         # Ties share the gradient evenly, however they are spread over the ranks. XLA drops these
         # two sums from a program that takes no derivative.
         ties = _padded.fill(data == best, b._splits, 0, self.dims).astype(wide(b.dtype))
-        shares = self._filled(0).astype(ties.dtype) * (ties / self._total(ties, ties.dtype))
+        share = jnp.where(best != best, np.nan, ties / self._total(ties, ties.dtype))
+        shares = self._filled(0).astype(ties.dtype) * share
         return self._result(_with_tangent_of(best, self._total(shares, ties.dtype).astype(b.dtype)))
 
     def _filled(self, value: Any) -> jax.Array:

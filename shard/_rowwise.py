@@ -36,7 +36,8 @@ def map_rows(b: Padded, fn: Callable[..., Any], params: tuple[Any, ...]) -> Any:
 
     def on_row(*rows: jax.Array) -> Any:
         given = iter(rows)
-        row, args = tree.unflatten(next(given) if isinstance(x, Padded) else x for x in leaves)
+        values = [next(given) if isinstance(x, Padded) else x for x in leaves]
+        row, args = jax.tree.unflatten(tree, values)
         if has_rows is None:
             return fn(row, *args)
         return _with_closure_guarded(fn, (row, *args))
@@ -78,14 +79,13 @@ def _with_closure_guarded(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
 
     def flat(*values: Any) -> Any:
         given = iter(values)
-        return fn(
-            *tree.unflatten(next(given) if isinstance(x, jax.core.Tracer) else x for x in leaves)
-        )
+        merged = [next(given) if isinstance(x, jax.core.Tracer) else x for x in leaves]
+        return fn(*jax.tree.unflatten(tree, merged))
 
     closed, shapes = jax.make_jaxpr(flat, return_shape=True)(*traced)
     consts = [_no_gradient(c) if _padded.is_differentiable(c) else c for c in closed.consts]
     results = jax.core.eval_jaxpr(closed.jaxpr, consts, *traced)
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 @jax.custom_jvp

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 import collectives
-from shard import _collectives, _padded, _reduce, _split
+from shard import _collectives, _padded, _reduce, _shapes, _split
 from shard._block import Block
 from shard._padded import Padded
 from shard._partition import Partition, integer
@@ -106,7 +106,7 @@ def roll(b: Any, shift: int | Sequence[int], axis: int | Sequence[int] | None = 
     """`jnp.roll` of the whole array, split as `b` is. Only rows that change rank are sent."""
     caller, b = "shard.roll", _padded.view(b)
     if axis is None and b.ndim != 1:
-        flat = _padded.view(roll(b._like(b.data).reshape(-1), shift, 0))
+        flat = _padded.view(roll(_shapes.reshape(b, [-1]), shift, 0))
         return b._like(flat.data.reshape(b.data.shape))
     for by, each in np.broadcast(np.array(shift, object), np.array(axis or 0, object)):
         dim, by = _padded.dimension(caller, b, each), integer(caller, "shift", by)
@@ -145,7 +145,7 @@ def halo(
 def _along(caller: str, x: Any, axis: int | None) -> tuple[Padded, int]:
     b = _padded.view(x)
     if axis is None:
-        return _padded.view(b._like(b.data).reshape(-1)), 0
+        return _padded.view(_shapes.reshape(b, [-1])), 0
     return b, _padded.dimension(caller, b, axis)
 
 

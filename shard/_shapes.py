@@ -69,9 +69,9 @@ def reshape(b: Padded, shape: Sequence[int | None]) -> Any:
                 break
         else:
             raise ValueError(
-                f"Block.reshape: shape={tuple(shape)} would mix the ranks' parts of dimension {dim} "
-                f"of {b!r}.\nKeep a split dimension outermost in what it merges with, and divide it "
-                "only into units that no rank cuts: see shard.Chunks(multiple_of=...)."
+                f"Block.reshape: shape={tuple(shape)} would mix the ranks' parts of dimension "
+                f"{dim} of {b!r}.\nKeep a split dimension outermost in what it merges with, and "
+                "divide it only into units that no rank cuts: see shard.Chunks(multiple_of=...)."
             )
     local = [s.capacity if s else n * bool(n % _ZERO) for s, n in zip(splits, new, strict=True)]
     return b._like(b.data.reshape(local), splits)

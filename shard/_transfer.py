@@ -51,7 +51,7 @@ def transfer(
     return result
 
 
-def _take(x: Array, index: Array, dim: int) -> Array:
+def _take(x: Array, index: Any, dim: int) -> Array:
     return jnp.take(x, index, axis=dim, mode="clip")
 
 

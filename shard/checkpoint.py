@@ -2,6 +2,7 @@
 
 A checkpoint is Orbax's own, and holds arrays at their true shapes. So any mesh can resume from it,
 and so can a program that does not use this library. Arrays pass through the host's memory.
+An array with no elements is stored as the text of its type, such as "float32[0, 2]".
 """
 
 import os
@@ -56,9 +57,9 @@ def restore(directory: str | os.PathLike[str], like: PyTree, step: int | None = 
             "Use shard.checkpoint.latest_step to see whether there is one."
         )
     template = {"tree": jax.tree.map(lambda _: 0, like)}
-    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), template)
+    how = {"tree": jax.tree.map(_restore_args, like)}
     with _manager(directory, create=False) as manager:
-        saved = manager.restore(step, args=ocp.args.PyTreeRestore(template, restore_args=as_numpy))
+        saved = manager.restore(step, args=ocp.args.PyTreeRestore(template, restore_args=how))
     return jax.tree.map_with_path(_place, like, saved["tree"])
 
 
@@ -67,7 +68,17 @@ def _manager(directory: str | os.PathLike[str], create: bool) -> Any:
     return ocp.CheckpointManager(os.path.abspath(directory), options=options)
 
 
-def _to_host(x: Any) -> np.ndarray:
+def _restore_args(like: Any) -> Any:
+    return ocp.RestoreArgs(restore_type=np.ndarray if np.size(like) else str)
+
+
+def _type(x: Any) -> str:
+    return f"{x.dtype}{list(x.shape)}"
+
+
+def _to_host(x: Any) -> np.ndarray | str:
+    if not np.size(x):  # Orbax refuses an empty array, and its type says all there is to say.
+        return _type(x)
     if isinstance(x, Array | jax.Array):
         if _put.is_key(x) or not x.sharding.is_fully_addressable:
             x = _replicated(x)
@@ -83,15 +94,18 @@ def _replicated(x: Any) -> jax.Array:
 
 
 def _place(path: Any, like: Any, saved: Any) -> Any:
-    if _put.is_key(like):
+    if _put.is_key(like) and like.size:
         impl = jax.random.key_impl(like.padded if isinstance(like, Array) else like)
         saved = jax.random.wrap_key_data(saved, impl=impl)
-    wanted = np.shape(like), getattr(like, "dtype", saved.dtype)
-    if (saved.shape, saved.dtype) != wanted:
+    found = saved if isinstance(saved, str) else _type(saved)
+    wanted = _type(like if hasattr(like, "dtype") else np.asarray(like))
+    if found != wanted:
         raise ValueError(
-            f"shard.checkpoint.restore: {jax.tree_util.keystr(path)} was saved as {saved.dtype}"
-            f"{list(saved.shape)}, but `like` has {wanted[1]}{list(wanted[0])}.\nMake them agree."
+            f"shard.checkpoint.restore: {jax.tree_util.keystr(path)} was saved as {found}, but "
+            f"`like` has {wanted}.\nMake them agree."
         )
+    if isinstance(saved, str):
+        return like
     if isinstance(like, Array):
         return _put.put(saved, like.sharding, splits=like.splits or None)
     if isinstance(like, jax.Array):

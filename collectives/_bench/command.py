@@ -3,7 +3,6 @@
 import argparse
 import functools
 import itertools
-import os
 import re
 import statistics
 from typing import Any
@@ -12,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from collectives._bench import timing
 from collectives._bench.work import MAIN, OPS, Work
 
 _DTYPES = ("float32", "bfloat16", "float16", "float8_e4m3fn")
@@ -55,10 +55,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         loads = [(jnp.dtype(name), 4 << 20, 1) for name in _DTYPES]
         loads.append((np.dtype(np.float32), 256, 200))
 
-    allocator = " ".join(f"{k}={v}" for k, v in os.environ.items() if k.startswith("MALLOC_"))
-    print(
-        f"# JAX {jax.__version__} on {jax.devices()[0].device_kind}; {allocator or 'default allocator'}"
-    )
+    print(timing.conditions())
     print("# Median times. Size is the bytes of one leaf on one rank. Speed-up is jax.lax / ours.")
     header = (
         "op",

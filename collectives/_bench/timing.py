@@ -1,5 +1,6 @@
 """Time rival functions side by side."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -23,3 +24,17 @@ def interleaved(rivals: Sequence[Callable[[], Any]], seconds: float) -> list[flo
             times.append(time.perf_counter() - start)
         turns.reverse()  # What ran just before decides what the caches and the allocator hold.
     return [statistics.median(times) for times in samples]
+
+
+def peak_bytes(compiled: Any) -> int:
+    """What one device holds during a call: arguments, results and temporaries."""
+    memory = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    return held - memory.alias_size_in_bytes
+
+
+def conditions() -> str:
+    """A header line with what the figures depend on."""
+    allocator = " ".join(f"{k}={v}" for k, v in os.environ.items() if k.startswith("MALLOC_"))
+    devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+    return f"# JAX {jax.__version__} on {devices}; {allocator or 'default allocator'}"

@@ -69,7 +69,8 @@ class Work:
             np.count_nonzero(_differ(np.asarray(y), oracle(x).ravel()))
             for x, y in zip(stacked, ours(), strict=True)
         )
-        return Result(*timing.interleaved([ours, theirs], seconds), int(wrong))  # type: ignore[call-arg]
+        our_time, their_time = timing.interleaved([ours, theirs], seconds)
+        return Result(our_time, their_time, int(wrong))
 
 
 def _differ(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:

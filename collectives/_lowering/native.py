@@ -68,7 +68,7 @@ def _source_first(op: Collective, target: Target) -> tuple[tuple[int, ...], ...]
 def _emit_broadcast(ctx: Any, x: Any, *, groups: tuple[tuple[int, ...], ...]) -> Any:
     # Built by name, because the Python class's signature differs between JAX versions.
     # JAX gives all its collectives channel 1, and XLA numbers them afresh.
-    attributes = {
+    attributes: dict[str, Any] = {
         "replica_groups": ir.DenseIntElementsAttr.get(np.array(groups, np.int64)),
         "channel_handle": stablehlo.ChannelHandle.get(1, mlir.DEVICE_TO_DEVICE_TYPE),
     }

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import collectives
 import shard
-from tests.shard.helpers import RULES, assert_agrees, host, mapped, rows
+from tests.shard.helpers import RULES, assert_agrees, host, mapped, poison, rows
 from tests.support import assert_close, communication, instructions, make_mesh, normal
 
 each_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
@@ -324,5 +324,32 @@ def test_what_could_take_in_padding_is_refused(body, error, message):
 
 def test_blocks_with_different_partitions_show_both():
     f = mapped(lambda a, b: a + b, splits=(None, {0: shard.Balanced()}))
-    with pytest.raises(ValueError, match="2,2,2,2,2,2,1,0, and .* 2,2,2,2,2,1,1,1"):
+    with pytest.raises(ValueError, match=r"2,2,2,2,2,2,1,0, and .* 2,2,2,2,2,1,1,1"):
         f(normal(13), normal(13))
+
+
+@pytest.mark.parametrize("how", [shard.shard_map, shard.vmap])
+@pytest.mark.parametrize("subscripts", ["vh,th->vt", "vh,vh->v", "vh,vt->ht"])
+def test_second_derivatives_of_a_contraction_are_clean(how, subscripts):
+    specs = P("i"), P("i") if subscripts[3] == "v" else P()
+
+    def body(a, b):
+        product = poison(shard.einsum(subscripts, a, b))
+        product = product if isinstance(product, shard.Block) else shard.psum(product, "i")
+        return shard.sum(product * product)
+
+    def curvature(f):
+        return lambda *xs: [jnp.sin(g).sum() for g in jax.grad(f, (0, 1))(*xs)]
+
+    def whole(a, b):
+        return (jnp.einsum(subscripts, a, b) ** 2).sum()
+
+    parallel = mapped(body, specs, P(), how=how)
+    assert_agrees(
+        curvature(parallel), curvature(whole), normal(13, 2) / 4, normal(13, 2, seed=1) / 4
+    )
+
+
+def test_a_contraction_broadcasts_a_plain_operand_over_real_rows_only():
+    f = mapped(lambda b, w: shard.einsum("vh,vh->v", b, w), (P("i"), P()))
+    assert_agrees(f, lambda x, w: (x * w).sum(1), normal(13, 2), normal(1, 2))

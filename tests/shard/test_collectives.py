@@ -91,7 +91,7 @@ def test_psum_and_broadcast_of_blocks(how):
 def test_psum_over_the_splitting_axis_needs_equal_parts():
     f = mapped(lambda b: shard.psum(b, "i"), out_specs=P())
     assert_agrees(f, lambda x: x.reshape(8, 2).sum(0), normal(16))
-    with pytest.raises(ValueError, match="Use shard.sum"):
+    with pytest.raises(ValueError, match=r"Use shard.sum"):
         f(normal(13))
 
 

@@ -15,7 +15,7 @@ from tests.support import assert_close, instructions, largest_buffer, make_mesh,
 
 each_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 
-NAMES = "sum prod mean var std max min any all argmax argmin".split()
+NAMES = ["sum", "prod", "mean", "var", "std", "max", "min", "any", "all", "argmax", "argmin"]
 NAMESAKES = {name: getattr(jnp, name) for name in NAMES} | {
     "logsumexp": jax.nn.logsumexp,
     "norm": lambda x, axis=None, **options: jnp.linalg.vector_norm(x, axis=axis, **options),

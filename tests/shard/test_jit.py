@@ -160,6 +160,15 @@ def test_an_uneven_size_adds_no_collective_and_no_whole_buffer(mesh):
     assert largest_buffer(instructions(uneven)) == 4 * 126
 
 
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+def test_a_gradient_through_shard_map_stays_in_its_partition(mesh, rule):
+    f = shard.shard_map(lambda b: shard.sum(b * b), mesh, P("i"), P())
+    a = shard.put(normal(13), on(mesh, "i"), fill=np.nan, splits={0: rule})
+    gradient = shard.jit(jax.grad(f))
+    assert_close(gradient(a), 2 * normal(13))
+    assert not communication(gradient.lower(a))
+
+
 def initialise(key):
     return {"w": jax.random.normal(key, (1001, 3)), "b": jnp.ones(1001)}
 

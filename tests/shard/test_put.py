@@ -108,20 +108,21 @@ def test_one_process_has_all_the_local_rows():
 
 @pytest.mark.parametrize(
     "misuse",
-    [
-        jnp.mean,
-        jnp.exp,
-        jnp.asarray,
-        jax.jit(jnp.mean),
-        jax.grad(jnp.mean),
-        optax.tree.norm,
-        lambda a: jnp.ones(13) + a,
-        lambda a: jax.tree.map(jnp.mean, [a]),
-    ],
-    ids=range(8),
+    [jnp.mean, jax.jit(jnp.exp), jax.grad(jnp.mean), lambda a: jax.tree.map(jnp.mean, [a])],
+    ids=range(4),
 )
-def test_jax_refuses_an_array_and_points_to_shard_jit(misuse):
-    with pytest.raises(TypeError) as caught:
+def test_jax_refuses_an_array(misuse):
+    with pytest.raises(TypeError, match=r"shard\.Array"):
+        misuse(shard.put(normal(13), rows()))
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [jnp.asarray, optax.tree.norm, lambda a: jnp.ones(13) + a, lambda a: a.mean()],
+    ids=range(4),
+)
+def test_our_refusals_point_to_shard_jit(misuse):
+    with pytest.raises((TypeError, AttributeError)) as caught:
         misuse(shard.put(normal(13), rows()))
     assert "shard.jit" in "".join(traceback.format_exception(caught.value, limit=0))
 

@@ -1,0 +1,24 @@
+"""The command line: `python -m shard bench`."""
+
+import argparse
+
+from shard._bench import calls, uneven
+
+BENCHMARKS = {"uneven": uneven, "calls": calls}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m shard")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    bench = commands.add_parser("bench", help="time rivals side by side, in one run")
+    names = bench.add_subparsers(required=True, metavar="benchmark")
+    for name, module in BENCHMARKS.items():
+        one = names.add_parser(name, help=module.__doc__, description=module.__doc__)
+        one.add_argument("--seconds", type=float, default=3.0, help="for each row (default: 3)")
+        one.set_defaults(run=module.run)
+    args = parser.parse_args()
+    args.run(args.seconds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""A training step of an MLP at an uneven size, beside the next even size."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import shard
+from collectives._bench import timing
+
+_ROW = "{:<8}{:<8}{:>6}{:>8}{:>13}{:>11}{:>7}{:>14}{:>12}{:>7}"
+_WIDTH = 256
+
+
+def _global_loss(weights: Any, x: Any) -> Any:
+    return jnp.mean((jax.nn.gelu(x @ weights[0]) @ weights[1]) ** 2)
+
+
+def _local_loss(split: str, weights: Any, x: Any) -> Any:
+    y = (x @ weights[0]).map(jax.nn.gelu) @ weights[1]
+    return shard.mean((shard.psum(y, "i") if split == "hidden" else y) ** 2)
+
+
+def _step(mesh: Mesh, view: str, split: str, batch: int, hidden: int) -> tuple[Any, int]:
+    """A compiled step on its arguments, and the bytes that it needs on one device."""
+    specs: Any = ((P(None, "i"), P("i")), P()) if split == "hidden" else ((P(), P()), P("i"))
+    local = shard.shard_map(functools.partial(_local_loss, split), mesh, specs, P())
+    loss = local if view == "local" else _global_loss
+
+    def step(weights: Any, x: Any) -> Any:
+        return jax.tree.map(lambda w, g: w - 0.1 * g, weights, jax.grad(loss)(weights, x))
+
+    normal = np.random.default_rng(0).standard_normal
+    args = (normal((_WIDTH, hidden)), normal((hidden, _WIDTH))), normal((batch, _WIDTH))
+    args = shard.put(args, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+    compiled = shard.jit(step).lower(*args).compile()
+    return functools.partial(compiled, *args), timing.peak_bytes(compiled)
+
+
+def run(seconds: float) -> None:
+    jax.config.update("jax_num_cpu_devices", 8)
+    mesh = jax.make_mesh((count := jax.device_count(),), ("i",))
+    print(timing.conditions())
+    times, memory = ("uneven (ms)", "even (ms)", "ratio"), ("uneven (MiB)", "even (MiB)", "ratio")
+    print(_ROW.format("view", "split", "batch", "hidden", *times, *memory))
+    for split, batch, hidden in (
+        ("batch", 4001, 1024),
+        ("hidden", 1024, 4001),
+        ("hidden", 64, 40001),
+    ):
+        rounded = [-(-n // count) * count for n in (batch, hidden)]
+        for view in ("global", "local"):
+            uneven, uneven_bytes = _step(mesh, view, split, batch, hidden)
+            even, even_bytes = _step(mesh, view, split, *rounded)
+            figures = []
+            for a, b, unit in (
+                (*timing.interleaved([uneven, even], seconds), 1e-3),
+                (uneven_bytes, even_bytes, 2**20),
+            ):
+                figures += [f"{a / unit:.1f}", f"{b / unit:.1f}", f"{a / b:.2f}"]
+            print(_ROW.format(view, split, batch, hidden, *figures), flush=True)
