@@ -1,8 +1,11 @@
-"""Set up a virtual environment beside this file, and run the demo, the tests or the linters in it.
+"""Set up a virtual environment beside this file, and run a task in it.
 
 python3 run.py demo [--weights FILE]
+python3 run.py generate [--help]
 python3 run.py test [pytest's arguments]
+python3 run.py stress [--minutes N]
 python3 run.py lint
+python3 run.py docs
 """
 
 import os
@@ -12,10 +15,14 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-#: Each is also the name of the extra that it needs.
+#: The extra that a task needs, unless it has the task's name.
+EXTRAS = {"stress": "test"}
 TASKS = {
     "demo": [[str(ROOT / "examples" / "gpt2_embedding.py")]],
     "test": [["-m", "pytest", "--quiet", "--numprocesses=auto"]],
+    "generate": [["-m", "examples.transformer"]],
+    "stress": [["-m", "tests.stress"]],
+    "docs": [["-m", "mkdocs", "build", "--strict", "--quiet"]],
     "lint": [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
 }
 
@@ -41,7 +48,7 @@ def main(task: str = "", *arguments: str) -> "int | str | None":
     if sys.version_info < (3, 11):  # noqa: UP036
         return f"This is Python {sys.version.split()[0]}. Use 3.11 or later."
     try:
-        python = prepare(task)
+        python = prepare(EXTRAS.get(task, task))
         for command in TASKS[task]:
             directory = None if task == "demo" else ROOT  # --weights may be a relative path.
             subprocess.run([python, *command, *arguments], cwd=directory, check=True)

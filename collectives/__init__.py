@@ -1,7 +1,9 @@
 """Named-axis collectives that mean the same under `shard_map` and `vmap`, on any backend."""
 
+import importlib
+
 # Imported for the rules that they register.
-from collectives import _autodiff, _batching, _lowering, _partial_eval  # noqa: F401
+from collectives import _autodiff, _batching, _compat, _lowering, _partial_eval  # noqa: F401
 from collectives import reference as reference
 from collectives._api import (
     all_gather,
@@ -21,6 +23,7 @@ from collectives._api import (
 from collectives._options import options
 
 psum_scatter = reduce_scatter
+_compat.hide_from_source_lines(__file__)
 
 __all__ = [
     "all_gather",
@@ -40,3 +43,10 @@ __all__ = [
     "reduce_scatter",
     "reference",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """The tools load on first use, so that the core imports none of them."""
+    if name in ("nccl", "testing"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,18 +1,24 @@
-"""The command line: `python -m collectives bench`."""
+"""The command line: `python -m collectives bench` and `python -m collectives explain`."""
 
 import argparse
 import sys
+from collections.abc import Sequence
 
 from collectives._bench import command as bench
+from collectives.nccl import _command as explain
 
 
-def main() -> int:
+def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m collectives")
     commands = parser.add_subparsers(required=True, metavar="command")
     bench.configure(commands.add_parser("bench", help="time the collectives beside jax.lax"))
-    args = parser.parse_args()
-    return args.run(args)
+    explain.configure(commands.add_parser("explain", help="print the NCCL calls that are needed"))
+    args = parser.parse_args(argv, argparse.Namespace(argv=argv))
+    try:
+        return args.run(args)
+    except KeyboardInterrupt:
+        return 130
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from collectives import _dtypes, _primitives, _validate
-from collectives._description import SUMS, Collective, Kind
+from collectives._description import SUMS, Collective, Kind, Needs
 from collectives._validate import AxisName, RankGroups
 
 PyTree = Any
@@ -210,13 +210,18 @@ def pvary(x: PyTree, axis_name: AxisName) -> PyTree:
     """Type `x` as varying over `axis_name`. Its gradient is then summed by `psum`.
 
     This does nothing on an axis over which `x` already varies, nor on one without such types:
-    a `vmap` axis, or any axis when `check_vma` is off.
+    a `vmap` axis, or any axis when `check_vma` is off. But under `options(deterministic=True)` it
+    has `vmap` hold a copy for each rank, so that a gradient from outside is summed in rank order.
     """
     op = _validate.describe("pvary", axis_name)
     leaves, tree = jax.tree.flatten(x)
     for leaf in leaves:
         _validate.operand(op, leaf)
-    return jax.tree.unflatten(tree, _primitives.vary(op, leaves))
+    leaves = _primitives.vary(op, leaves)
+    mapped = op.over(set(op.axes) - set(jax.sharding.get_abstract_mesh().manual_axes))
+    return jax.tree.unflatten(
+        tree, _primitives.bind(mapped, leaves) if op.options.deterministic else leaves
+    )
 
 
 def axis_index(axis_name: AxisName) -> Array:
@@ -232,6 +237,21 @@ def axis_index(axis_name: AxisName) -> Array:
 def axis_size(axis_name: AxisName) -> int:
     """The number of ranks, as a Python int."""
     return math.prod(_validate.axis_sizes("axis_size", axis_name).values())
+
+
+def padded(
+    kind: Kind,
+    x: Array,
+    axis_name: AxisName,
+    *,
+    split: tuple[int, tuple[int, ...] | None] | tuple[None, None] = (None, None),
+    concat: tuple[int, tuple[int, ...] | None] | tuple[None, None] = (None, None),
+    invariant: bool = False,
+) -> Array:
+    """For `shard`: a tiled call, given each dimension with its ranks' real lengths, if known."""
+    op = _validate.describe(kind, axis_name).replace(tiled=True, invariant=invariant)
+    needs = Needs(cut=split[1], joined=concat[1])
+    return _call(op.replace(split=split[0], concat=concat[0], needs=needs), x)
 
 
 def _all_reduce(kind: Kind, x: PyTree, axis_name: AxisName, groups: RankGroups) -> PyTree:
@@ -273,7 +293,7 @@ def _is_constant(op: Collective, x: Any) -> bool:
     if op.kind not in ("psum", "pmean") or not op.equal_groups or isinstance(x, jax.core.Tracer):
         return False
     # A product does not round as repeated addition does.
-    return not (op.options.deterministic and jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact))
+    return not op.in_order(jax.typeof(x).dtype)
 
 
 def _fold(op: Collective, x: Any) -> Any:

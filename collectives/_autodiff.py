@@ -5,6 +5,7 @@ one value per rank, and their cotangents add. This is the convention of `jax.lax
 `check_vma` and without it.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from collectives import _dtypes, _meaning
-from collectives._description import EXTREMA, Collective
+from collectives._description import EXTREMA, Collective, Needs
 from collectives._primitives import PRIMITIVES, bind, by_key, is_source, rank, vary
 
 
@@ -56,20 +57,24 @@ def _transpose(cotangents: Sequence[Any], *xs: Any, op: Collective) -> list[Any]
 
 def _pull(op: Collective, cts: list[Array]) -> list[Array]:
     if op.kind == "pvary":
-        return bind(op.to("psum", invariant=True), cts)
+        return bind(op.over(op.typed).to("psum", invariant=True), cts)
     if op.perm is not None:
         return bind(op.replace(perm=tuple((to, source) for source, to in op.perm)), cts)
 
     once = op.typed if op.invariant else frozenset()
     if op.split is not None or (op.concat is not None and not once):
         dual = {"all_gather": "reduce_scatter", "reduce_scatter": "all_gather"}
-        kind = dual.get(op.kind, op.kind)
-        return bind(op.replace(kind=kind, split=op.concat, concat=op.split, invariant=False), cts)
+        back = op.replace(kind=dual.get(op.kind, op.kind), split=op.concat, concat=op.split)
+        needs = Needs(cut=op.needs.joined, joined=op.needs.cut)
+        return bind(back.replace(invariant=False, needs=needs), cts)
 
-    summed = op.over(set(op.axes) - once).to("pmean" if op.kind == "pmean" else "psum")
-    cts = vary(op, bind(summed, cts))
+    op = op.replace(needs=Needs(root=op.source))
+    summed = op.over(set(op.axes) - once)
+    cts = bind(summed.to("pmean" if op.kind == "pmean" else "psum", needs=summed.needs), cts)
+    cts = vary(op, cts, op.needs)
     if op.kind == "pmean" and once:
-        return [_dtypes.widened(lambda ct: ct / op.over(once).size, ct) for ct in cts]
+        share = functools.partial(_meaning.mean, op, count=op.over(once).size)
+        return [_dtypes.widened(share, ct) for ct in cts]
     if op.source is not None:
         keep = is_source(op, rank(op))
         return [jnp.where(keep, ct, lax.full_like(ct, 0)) for ct in cts]

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import batching
 
-from collectives import _compat, _dtypes, _meaning
+from collectives import _compat, _dtypes, _meaning, _ordered
 from collectives._description import EXTREMA, SUMS, Collective
-from collectives._primitives import PRIMITIVES, bind_one, by_key, rank
+from collectives._primitives import PRIMITIVES, bind, bind_one, by_key, rank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,12 +66,15 @@ def _batch(
     call = _Factored(_with_spmd_axes(op, axis), axis.name)
     if op.kind == "axis_index":
         return [call.ranks()], [0]
+
+    def stack(x: Array, dim: int | None) -> Array:
+        if dim is None and op.in_order(jax.typeof(x).dtype):
+            return _ordered.copies(x, axis.size)
+        return batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+
+    stacked = [*map(stack, xs, dims)]
     if op.kind == "pvary":
-        return _pass_through(call.rest, xs, dims) if call.rest.axes else (xs, dims)
-    stacked = [
-        batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
-        for x, dim in zip(xs, dims, strict=True)
-    ]
+        return bind(call.rest, stacked), [0] * len(xs)
     results = [_over_mapped_axis(call, x) for x in stacked]
     return results, [None if _meaning.has_one_result(op) else 0] * len(xs)
 
@@ -123,9 +126,10 @@ def _over_mapped_axis(call: _Factored, x: Array) -> Array:
     op = call.op
     if not call.rest.axes:
         return _meaning.apply(op, x)
-    # In two stages, a sum would add in another order, and ties would share a gradient unevenly.
-    in_order = op.kind in SUMS and op.options.deterministic
-    if op.groups or in_order or op.kind in ("all_gather", "ppermute", *EXTREMA):
+    if op.kind in SUMS and op.in_order(x.dtype) and not op.groups:
+        return _sum_in_order(call, x)
+    # In two stages, ties would share a gradient unevenly.
+    if op.groups or op.kind in ("all_gather", "ppermute", *EXTREMA):
         return _from_all_ranks(call, x)
     if op.kind == "all_to_all":
         return _exchange(call, x)
@@ -155,6 +159,21 @@ def _sum(call: _Factored, x: Array) -> Array:
         return bind_one(call.rest.replace(split=0, tiled=False), pieces)
     total = bind_one(call.rest.replace(kind="psum"), total)
     return _meaning.mean(op, total, op.size) if op.kind == "pmean" else total
+
+
+def _sum_in_order(call: _Factored, x: Array) -> Array:
+    """Each rank adds all the terms of one piece. Two stages would add in another order."""
+    op, shape = call.op, x.shape[1:]
+    if op.split is None:
+        pieces = jax.vmap(functools.partial(_meaning.rows, count=op.size))(x)
+    else:
+        pieces = _meaning.cut(x, op.split + 1, op.size, op.tiled).swapaxes(0, 1)
+    terms = _exchange(_Factored(op.to("all_to_all", split=0, concat=0), call.name), pieces)
+    totals = _ordered.total(terms.swapaxes(0, 1), op.size if op.kind == "pmean" else 1)
+    if op.split is not None:
+        return totals
+    gather = op.to("all_gather", concat=0, tiled=True, invariant=op.invariant)
+    return _from_all_ranks(_Factored(gather, call.name), totals)[: math.prod(shape)].reshape(shape)
 
 
 def _exchange(call: _Factored, x: Array) -> Array:

@@ -3,7 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Collection, Hashable
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, NamedTuple, Self, get_args
+
+import jax.numpy as jnp
+import numpy as np
 
 from collectives._options import Options
 
@@ -26,6 +29,21 @@ EXTREMA = ("pmax", "pmin")
 MOVES = ("all_gather", "all_to_all", "collective_broadcast", "ppermute")
 
 Groups = tuple[tuple[int, ...], ...]
+#: A mesh's axes and their sizes, in its order.
+Mesh = tuple[tuple[Hashable, int], ...]
+
+
+class Needs(NamedTuple):
+    """The part of a result that the program reads. XLA has no use for this, but NCCL has."""
+
+    #: Only this rank of each group reads it.
+    root: int | None = None
+    #: The real length of each rank's piece along `split`, and along `concat`. The rest is padding.
+    cut: tuple[int, ...] | None = None
+    joined: tuple[int, ...] | None = None
+
+    def __str__(self) -> str:
+        return ",".join(f"{k}:{v}" for k, v in self._asdict().items() if v is not None)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -49,6 +67,7 @@ class Collective:
     tiled: bool = False
     source: int | None = None
     perm: tuple[tuple[int, int], ...] | None = None
+    needs: Needs = Needs()
 
     @property
     def size(self) -> int:
@@ -72,6 +91,10 @@ class Collective:
         """Whether all ranks of a group get the same result."""
         return self.split is None and self.perm is None
 
+    def in_order(self, dtype: Any) -> bool:
+        """Whether sums of this dtype must add in rank order."""
+        return self.options.deterministic and jnp.issubdtype(dtype, jnp.inexact)
+
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
@@ -83,9 +106,19 @@ class Collective:
     def over(self, axes: Collection[Hashable]) -> Self:
         """The same call on some of its axes."""
         sizes = {a: n for a, n in zip(self.axes, self.sizes, strict=True) if a in axes}
-        return self.replace(
-            axes=tuple(sizes), sizes=tuple(sizes.values()), typed=self.typed & frozenset(axes)
-        )
+        if len(sizes) == len(self.axes):
+            return self
+        typed = self.typed & frozenset(axes)
+        return self.replace(axes=(*sizes,), sizes=(*sizes.values(),), typed=typed, needs=Needs())
+
+    def device_groups(self, mesh: Mesh, source_first: bool = False) -> Groups:
+        """The devices that communicate, in rank order. Devices count row-major over `mesh`."""
+        names, sizes = zip(*mesh, strict=True)
+        devices, last = np.arange(math.prod(sizes)).reshape(sizes), range(-len(self.axes), 0)
+        rows = np.moveaxis(devices, [*map(names.index, self.axes)], last).reshape(-1, self.size)
+        at = (self.source or 0) * source_first
+        orders = [[group[at], *group[:at], *group[at + 1 :]] for group in self.rank_groups]
+        return tuple(tuple(row[order].tolist()) for row in rows for order in orders)
 
     def for_ndim(self, ndim: int) -> Self:
         """The same call with dimensions counted from the front, for an operand of this rank."""

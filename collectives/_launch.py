@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Sequence
 
 import jax
@@ -24,21 +25,29 @@ GRACE_SECONDS = 2.0
 
 
 def launch(
-    command: Sequence[str], processes: int, devices: int, grace: float = GRACE_SECONDS
+    command: Sequence[str],
+    processes: int,
+    devices: int,
+    grace: float = GRACE_SECONDS,
+    mpirun: Sequence[str] = (),
 ) -> list[int]:
-    """Run `python -m *command` in each process, and return their exit codes."""
+    """Run `python -m *command` in each process, and return their exit codes.
+
+    Given `mpirun`, that command starts them instead, and there is only its exit code.
+    """
     with socket.create_server((HOST, 0)) as probe:
         address = f"{HOST}:{probe.getsockname()[1]}"
     flags = f"--xla_cpu_collective_timeout_seconds={COLLECTIVE_SECONDS}"
     environment = os.environ | {"XLA_FLAGS": f"{flags} {os.environ.get('XLA_FLAGS', '')}"}
     children: list[subprocess.Popen[bytes]] = []
     with contextlib.ExitStack() as cleanup:
-        for rank in range(processes):
+        for rank in ["mpi"] if mpirun else range(processes):
             place = map(str, (address, processes, rank, devices))
-            argv = [sys.executable, "-m", __name__, *place, *command]
+            argv = [*mpirun, sys.executable, "-m", __name__, *place, *command]
             child = subprocess.Popen(argv, stdin=subprocess.PIPE, env=environment)
             children.append(cleanup.enter_context(child))
-            cleanup.callback(child.kill)
+            # `mpirun` has to live long enough to end its ranks.
+            cleanup.callback(child.terminate if mpirun else child.kill)
         deadline = float("inf")
         while None in (codes := [child.poll() for child in children]):
             if any(codes):
@@ -56,7 +65,9 @@ def _end_with_the_launcher() -> None:
 
 
 def _join(address: str, processes: str, rank: str, devices: str, *command: str) -> None:
-    threading.Thread(target=_end_with_the_launcher, daemon=True).start()
+    # `mpirun` passes the pipe on to its first rank alone, and ends the others when that one fails.
+    if rank != "mpi" or (rank := os.environ["OMPI_COMM_WORLD_RANK"]) == "0":
+        threading.Thread(target=_end_with_the_launcher, daemon=True).start()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", int(devices))
     jax.distributed.initialize(
@@ -71,7 +82,12 @@ def _join(address: str, processes: str, rank: str, devices: str, *command: str) 
     )
     _compat.bind_gloo_to(HOST)
     sys.argv[:] = command
-    runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+    try:
+        runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+    except Exception:  # An orderly exit would wait for peers that are waiting for this process.
+        traceback.print_exc()
+        sys.stdout.flush()
+        os._exit(1)
 
 
 if __name__ == "__main__":

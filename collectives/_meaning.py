@@ -2,15 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from collectives import _dtypes
-from collectives._description import EXTREMA, MOVES, Collective
+from collectives import _dtypes, _ordered
+from collectives._description import EXTREMA, MOVES, SUMS, Collective
 
 
 def apply(op: Collective, stacked: Array) -> Array:
@@ -31,27 +31,21 @@ def cut(x: Array, dim: int, count: int, tiled: bool) -> Array:
     return jnp.moveaxis(x, dim, 0)
 
 
+def rows(x: Array, count: int) -> Array:
+    """Flatten `x`, and cut it into `count` rows, padding the end."""
+    return jnp.pad(x.ravel(), (0, -x.size % count)).reshape(count, -(-x.size // count))
+
+
 def join(pieces: Array, dim: int, tiled: bool) -> Array:
     """The inverse of `cut`."""
     x = jnp.moveaxis(pieces, 0, dim)
     return lax.collapse(x, dim, dim + 2) if tiled else x
 
 
-def mean(op: Collective, total: Array, count: int | Array) -> Array:
-    divisor = lax.full_like(total, count)
+def mean(op: Collective, total: Array, count: Any) -> Array:
     if op.options.deterministic:
-        # XLA turns division by a constant or a broadcast into multiplication, which rounds
-        # otherwise. The select makes the divisor as batched as the total.
-        divisor = lax.optimization_barrier(lax.select(total == 0, divisor, divisor))
-    return lax.div(total, divisor)
-
-
-def lexicographic(op: Collective, extremum: Callable[[Array], Array], x: Array) -> Array:
-    """A complex extremum from a real one: the real part decides, then the imaginary part."""
-    real = extremum(jnp.where(jnp.isnan(x.imag), x.imag, x.real))
-    loser = -np.inf if op.kind == "pmax" else np.inf
-    imag = extremum(jnp.where(x.real == real, x.imag, loser))
-    return lax.complex(real, jnp.where(jnp.isnan(real), real, imag))
+        return _ordered.total(total[None], count)
+    return lax.div(total, lax.full_like(total, count))
 
 
 def _in_one_group(op: Collective, x: Array) -> Array:
@@ -80,7 +74,11 @@ def _in_groups(op: Collective, x: Array) -> Array:
     for _, same_size in itertools.groupby(sorted(op.rank_groups, key=len), len):
         ranks = np.array(list(same_size), np.int32)
         result = jax.vmap(functools.partial(_in_one_group, op))(x[ranks])
-        result = result if op.shared else lax.collapse(result, 0, 2)
+        if op.shared and op.kind in SUMS and op.in_order(x.dtype):
+            result = _ordered.copies(result, ranks.shape[1]).swapaxes(0, 1)
+            result = lax.collapse(result, 0, 2)
+        elif not op.shared:
+            result = lax.collapse(result, 0, 2)
         row_of_rank[ranks] = rows + np.arange(len(result)).reshape(len(ranks), -1)
         rows += len(result)
         results.append(result)
@@ -88,14 +86,16 @@ def _in_groups(op: Collective, x: Array) -> Array:
 
 
 def _sum(op: Collective, x: Array) -> Array:
-    if op.options.deterministic:
-        return lax.scan(lambda total, term: (total + term, None), x[0], x[1:])[0]
-    return lax.reduce_sum(x, (0,))
+    return _ordered.total(x) if op.in_order(x.dtype) else lax.reduce_sum(x, (0,))
 
 
 def _extremum(op: Collective, x: Array) -> Array:
     if _dtypes.is_complex(x.dtype):
-        return lexicographic(op, functools.partial(_extremum, op), x)
+        # The real part decides, then the imaginary part.
+        real = _extremum(op, jnp.where(jnp.isnan(x.imag), x.imag, x.real))
+        loser = -np.inf if op.kind == "pmax" else np.inf
+        imag = _extremum(op, jnp.where(x.real == real, x.imag, loser))
+        return lax.complex(real, jnp.where(jnp.isnan(real), real, imag))
     if x.dtype == np.bool_:
         return (lax.reduce_or if op.kind == "pmax" else lax.reduce_and)(x, (0,))
     return (lax.reduce_max if op.kind == "pmax" else lax.reduce_min)(x, (0,))

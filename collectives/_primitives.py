@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.sharding import NamedSharding, PartitionSpec
 
 from collectives import _compat, _validate
-from collectives._description import KINDS, Collective
+from collectives._description import KINDS, Collective, Needs
 
 K = TypeVar("K", bound=Hashable)
 PRIMITIVES = {kind: Primitive(kind) for kind in KINDS}
@@ -32,11 +32,13 @@ def bind_one(op: Collective, x: Any) -> Array:
     return bind(op, [x])[0]
 
 
-def vary(op: Collective, xs: Sequence[Any]) -> list[Array]:
+def vary(op: Collective, xs: Sequence[Any], needs: Needs = Needs()) -> list[Array]:
     """Cast each of `xs` to varying over the typed axes of `op`."""
 
     def cast(axes: frozenset[Hashable], part: list[Any]) -> list[Any]:
-        return PRIMITIVES["pvary"].bind(*part, op=op.over(axes).to("pvary", groups=None))
+        return PRIMITIVES["pvary"].bind(
+            *part, op=op.to("pvary", groups=None, needs=needs).over(axes)
+        )
 
     missing = [op.typed - jax.typeof(x).mat.varying for x in xs]
     return by_key(missing, xs, lambda axes, part: cast(axes, part) if axes else part)

@@ -4,7 +4,8 @@ Each function takes the operands of all ranks, stacked along a leading dimension
 their results stacked the same way. Other arguments are those of the function of the same name in
 `collectives`, less `axis_name`, and dimensions count within one rank's operand.
 
-Sums add in the order in which a group lists its ranks, narrow floats in f32.
+Sums start at +0.0 and add in the order in which a group lists its ranks, narrow floats in f32, and count subnormal
+terms and results as zeros. So they have the bits that `options(deterministic=True)` gives.
 
     >>> from collectives import reference
     >>> reference.psum([1, 2, 3, 4], axis_index_groups=[[0, 2], [1, 3]])
@@ -47,7 +48,9 @@ def pmean(x: ArrayLike, *, axis_index_groups: _Groups = None) -> _Array:
 
     def mean(group: _Array, _: int) -> _Array:
         total = _total(_widen(group))
-        return (total / total.dtype.type(len(group))).astype(group.dtype)
+        parts = _parts(total)
+        share = _flush((0 + parts) / parts.dtype.type(len(group)))
+        return share.view(total.dtype).reshape(total.shape).astype(group.dtype)
 
     return _each_rank(x, axis_index_groups, mean)
 
@@ -135,8 +138,22 @@ def _widen(x: _Array) -> _Array:
     return x.astype(np.int32 if _is_integer(x.dtype) else np.float32)
 
 
+def _parts(x: _Array) -> _Array:
+    """The elements in a row, complex ones as two floats."""
+    return np.ascontiguousarray(x).reshape(-1).view(x.real.dtype)
+
+
+def _flush(x: _Array) -> _Array:
+    if _is_integer(x.dtype):
+        return x
+    parts = _parts(x)
+    kept = np.where(abs(parts) < np.finfo(parts.dtype).tiny, np.copysign(0, parts), parts)
+    return kept.view(x.dtype).reshape(x.shape)
+
+
 def _total(group: _Array) -> _Array:
-    total = np.asarray(functools.reduce(np.add, _widen(group)))
+    terms = _flush(_widen(group))
+    total = np.asarray(functools.reduce(lambda a, b: _flush(a + b), terms, np.zeros_like(terms[0])))
     return total if group.dtype == np.bool_ else total.astype(group.dtype)
 
 

@@ -1,5 +1,9 @@
 """Arrays of any size on any mesh. Padding never reaches a result or a gradient."""
 
+import importlib
+
+from collectives import _compat
+from shard import nn
 from shard._array import Array, visualize
 from shard._block import Block
 from shard._collectives import all_gather, all_to_all, collective_broadcast, psum, reduce_scatter
@@ -31,6 +35,8 @@ from shard._statistics import (
     var,
 )
 
+_compat.hide_from_source_lines(__file__)
+
 __all__ = [
     "Array",
     "Balanced",
@@ -55,6 +61,7 @@ __all__ = [
     "max",
     "mean",
     "min",
+    "nn",
     "norm",
     "prod",
     "psum",
@@ -76,3 +83,10 @@ __all__ = [
     "vmap",
     "where",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """These need more than JAX, or are tools, so they load on first use."""
+    if name in ("checkpoint", "testing"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

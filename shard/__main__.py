@@ -2,9 +2,9 @@
 
 import argparse
 
-from shard._bench import calls, uneven
+from shard._bench import calls, norms, uneven
 
-BENCHMARKS = {"uneven": uneven, "calls": calls}
+BENCHMARKS = {"uneven": uneven, "calls": calls, "norms": norms}
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 import collectives
+from collectives._api import padded
 from shard import _padded, _split
 from shard._block import Block
 from shard._padded import Padded
@@ -27,10 +28,21 @@ def all_gather(b: Block, axis_name: AxisName, axis: int | None = None) -> Any:
     Args:
         axis: The dimension that is split over `axis_name`. By default, whichever are.
     """
-    caller, names = "shard.all_gather", _names(axis_name)
-    for dim, axes in _dimensions_over(caller, b, names, axis, "axis").items():
+    return _gather(b, _names(axis_name), axis, invariant=True)
+
+
+def gather_over(x: Any, axes: Axes, invariant: bool = True) -> Any:
+    """Undo whichever splits of `x` are over `axes`. As varying, it transposes to one collective."""
+    b = _padded.view(x)
+    names = tuple(axis for axis in _padded.axes_of(b._splits) if axis in axes)
+    return _gather(x, names, None, invariant) if names else b._like(b.data)
+
+
+def _gather(b: Block, names: Axes, axis: int | None, invariant: bool) -> Any:
+    for dim, axes in _dimensions_over("shard.all_gather", b, names, axis, "axis").items():
         b = _minor(b, dim, axes)
-        gathered = collectives.all_gather(b.data, axes, axis=dim, tiled=True, to="invarying")
+        along = _with_lengths(b._splits, dim, axes)
+        gathered = padded("all_gather", b.data, axes, concat=along, invariant=invariant)
         b = _join(gathered, b._splits, dim, len(axes))
     return b
 
@@ -49,7 +61,9 @@ def reduce_scatter(
     dim = _padded.dimension(caller, b, scatter_dimension, "scatter_dimension")
     data, splits = _cut(caller, b, dim, names, split)
     _padded.check_distinct_axes(caller, splits, x)
-    return Block(collectives.reduce_scatter(data, names, scatter_dimension=dim, tiled=True), splits)
+    return Block(
+        padded("reduce_scatter", data, names, split=_with_lengths(splits, dim, names)), splits
+    )
 
 
 def all_to_all(
@@ -69,7 +83,8 @@ def all_to_all(
         )
     b = _minor(b, concat, names)
     data, splits = _cut(caller, b, dim, names, split)
-    received = collectives.all_to_all(data, names, dim, concat, tiled=True)
+    cut, joined = (_with_lengths(splits, each, names) for each in (dim, concat))
+    received = padded("all_to_all", data, names, split=cut, concat=joined)
     return _join(received, splits, concat, len(names))
 
 
@@ -137,6 +152,14 @@ def collective_broadcast(x: Any, axis_name: AxisName, source: int) -> Any:
 def _names(axis_name: AxisName) -> Axes:
     collectives.axis_size(axis_name)  # Refuses unbound and repeated names.
     return _split.as_axes(axis_name)
+
+
+def _with_lengths(splits: _padded.Splits, dim: int, axes: Axes) -> tuple[int, Any]:
+    """`dim`, and the lengths along it, if they are uneven and the same in every group."""
+    split = splits[dim]
+    if isinstance(split, Split) and split.is_padded and split.axes == axes:
+        return dim, split.partition.lengths
+    return dim, None
 
 
 def _check_lengths_agree(caller: str, split: AnySplit | None, names: Axes) -> None:

@@ -66,6 +66,8 @@ def _define(name: str, f: Callable[..., Any], shape: Callable[[Layout], Any]) ->
     primitive = Primitive(name)
     primitive.def_impl(jax.jit(f, static_argnames="layout"))
     primitive.def_abstract_eval(lambda x, *, layout: x.update(shape=shape(layout)))
+    # The NCCL plan asks this of what it meets outside a `shard_map`.
+    primitive.is_local = lambda eqn: eqn.params["layout"].is_default  # type: ignore[attr-defined]
     batching.fancy_primitive_batchers[primitive] = batch
     mlir.register_lowering(primitive, mlir.lower_fun(f, multiple_results=False))
     return primitive

@@ -74,7 +74,7 @@ def shard_map(
             blocks = [
                 Block(x, s.splits) if s.axes else x for x, s in zip(storage, layouts, strict=True)
             ]
-            return _store_results(caller, f(*jax.tree.unflatten(tree, blocks)), outer, out_specs)
+            return store_results(caller, f(*jax.tree.unflatten(tree, blocks)), outer, out_specs)
 
         return jax.shard_map(
             local,
@@ -133,7 +133,7 @@ def vmap(
         def local() -> Any:
             with _split.inheriting(split for layout in layouts for split in layout.splits):
                 results = f(*jax.tree.unflatten(tree, map(own_block, leaves, layouts)))
-            stored = _store_results(caller, results, abstract, out_specs)
+            stored = store_results(caller, results, abstract, out_specs)
             return jax.tree.map(whole, stored, is_leaf=is_placed)
 
         mapped: Callable[[], Any] = local
@@ -154,7 +154,7 @@ def _in_layouts(
     return layouts
 
 
-def _store_results(caller: str, results: Any, mesh: AnyMesh, out_specs: Any) -> Any:
+def store_results(caller: str, results: Any, mesh: AnyMesh, out_specs: Any) -> Any:
     def is_block(x: Any) -> bool:
         return isinstance(x, Block)
 

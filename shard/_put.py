@@ -22,8 +22,9 @@ PyTree = Any
 def put(x: PyTree, sharding: Any, fill: Any = 0, *, splits: Any = None) -> PyTree:
     """Split each array of `x` over a mesh, whatever its size.
 
-    Each device's piece is built alone, so a memory-mapped file is read piece by piece. Under a
-    trace, this constrains the sharding and returns plain arrays.
+    Each device's piece is built alone. So a memory-mapped file, or anything else with a `shape`, a
+    NumPy `dtype` and slicing, is read piece by piece. Under a trace, this constrains the sharding
+    and returns plain arrays.
 
     Args:
         x: An array or a pytree of arrays.
@@ -126,10 +127,11 @@ def _from_host(x: Any, layout: Layout, fill: Any) -> jax.Array:
         return jax.random.wrap_key_data(stored, impl=jax.random.key_impl(data))
     if type(x) is Array:
         return assemble(functools.partial(_array.read, x), x.dtype, layout, fill)
-    host = np.asarray(x)
+    lazy = isinstance(getattr(x, "dtype", None), np.dtype) and not isinstance(x, jax.Array)
+    host = x if lazy else np.asarray(x)
     if host.dtype.kind in "OSU":
         raise TypeError(f"shard.put: x has the leaf {x!r}, which is not an array.\nPass numbers.")
-    if not layout.axes and not host.ndim:  # A Python scalar keeps its weak type.
+    if not layout.axes and not host.shape:  # A Python scalar keeps its weak type.
         return jax.device_put(x, layout.sharding)
     return assemble(lambda box: host[_layout.within(box)], host.dtype, layout, fill)
 

@@ -1,15 +1,16 @@
 """Reduce a block along some dimensions: within this rank, or over all ranks."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 import collectives
+from collectives import _compat
 from shard import _elementwise, _padded
 from shard._padded import Padded
 from shard._split import Axes
@@ -86,17 +87,12 @@ class Reduction:
                 f"{self.caller}: shape {b.global_shape} has no element along {self.dims}.\n"
                 "An empty array has no extremum; reduce over other dimensions."
             )
-        local, across = (jnp.max, collectives.pmax) if largest else (jnp.min, collectives.pmin)
-        data = self._filled(limit(b.dtype, highest=not largest))
-        best = across(local(lax.stop_gradient(data), self.dims, keepdims=True), self.axes)
-        if not _padded.is_differentiable(data):
-            return self._result(best)
-        # Ties share the gradient evenly, however they are spread over the ranks. XLA drops these
-        # two sums from a program that takes no derivative.
-        ties = _padded.fill(data == best, b._splits, 0, self.dims).astype(wide(b.dtype))
-        share = jnp.where(best != best, np.nan, ties / self._total(ties, ties.dtype))
-        shares = self._filled(0).astype(ties.dtype) * share
-        return self._result(_with_tangent_of(best, self._total(shares, ties.dtype).astype(b.dtype)))
+        data, real = (
+            self._filled(limit(b.dtype, highest=not largest)),
+            _padded.mask(b._splits, self.dims),
+        )
+        bound = tuple(_compat.bound_axes().items())
+        return self._result(_best(largest, self.dims, self.axes, bound, data, real))
 
     def _filled(self, value: Any) -> jax.Array:
         return _padded.fill(self.b.data, self.b._splits, value, self.dims)
@@ -143,9 +139,26 @@ def limit(dtype: Any, *, highest: bool) -> Any:
     return jnp.finfo(dtype).max if highest else jnp.finfo(dtype).min
 
 
-@jax.custom_jvp
-def _with_tangent_of(value: jax.Array, other: jax.Array) -> jax.Array:
-    return value
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
+def _best(
+    largest: bool, dims: Any, axes: Axes, bound: Any, data: jax.Array, real: Any
+) -> jax.Array:
+    local, across = (jnp.max, collectives.pmax) if largest else (jnp.min, collectives.pmin)
+    return across(local(data, dims, keepdims=True), axes)
 
 
-_with_tangent_of.defjvp(lambda primals, tangents: (_with_tangent_of(*primals), tangents[1]))
+@_best.defjvp
+def _best_jvp(largest: bool, dims: Any, axes: Axes, bound: Any, primals: Any, tangents: Any) -> Any:
+    """Ties share the gradient evenly, however they are spread over the ranks."""
+    data, real = primals
+
+    def total(x: jax.Array) -> jax.Array:
+        return collectives.psum(x.sum(dims, keepdims=True), axes)
+
+    with _compat.rebinding(bound):
+        best = _best(largest, dims, axes, bound, data, real)
+        if not jnp.issubdtype(data.dtype, jnp.inexact):
+            return best, np.zeros(best.shape, jax.dtypes.float0)
+        ties = (data == best if real is None else (data == best) & real).astype(wide(data.dtype))
+        share = jnp.where(best != best, np.nan, ties / total(ties))
+        return best, total(tangents[0].astype(ties.dtype) * share).astype(data.dtype)

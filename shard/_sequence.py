@@ -1,6 +1,6 @@
 """Operations that depend on the order of a split dimension. None gathers the array."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,8 +13,8 @@ from shard import _collectives, _padded, _reduce, _shapes, _split
 from shard._block import Block
 from shard._padded import Padded
 from shard._partition import Partition, integer
-from shard._split import Split
-from shard._transfer import Move, transfer
+from shard._split import Axes, Split
+from shard._transfer import overlaps, transfer
 
 
 def cumsum(b: Any, axis: int | None = None) -> Any:
@@ -71,35 +71,36 @@ def take(b: Any, indices: Any, axis: int | None = None) -> Any:
     `indices` must be the same on all ranks that split `axis`, and may be a block over other axes.
     As in `jnp.take`, a negative index counts from the end, and one out of range gives NaN.
     """
-    caller = "shard.take"
-    (b, dim), wanted = _along(caller, b, axis), _padded.view(indices)
+    b, dim = _along("shard.take", b, axis)
+    rows, axes = own_rows("shard.take", b, indices, dim, from_end=True)
+    return _reduce.cast(_collectives.psum(rows, axes), b.dtype) if axes else rows
+
+
+def own_rows(caller: str, b: Padded, indices: Any, dim: int, from_end: bool) -> tuple[Any, Axes]:
+    """This rank's terms of `take`, and the axes over which they add up to it."""
+    wanted = _padded.view(indices)
     if not jnp.issubdtype(wanted.dtype, jnp.integer):
         raise TypeError(f"{caller}: indices has dtype {wanted.dtype}.\nPass integers.")
     split, splits = b._splits[dim], _padded.replace(b._splits, dim, *wanted._splits)
     _padded.check_distinct_axes(caller, [*splits, split], b, indices)
     index = wanted.data.astype(jnp.promote_types(wanted.dtype, np.int32))
-
-    def spread(x: jax.Array) -> jax.Array:
-        return x.reshape(x.shape + (1,) * (b.ndim - dim - 1))
-
-    if not split:
-        result = jnp.take(b.data, index, dim)
-    elif jax.typeof(index).mat.varying & set(split.axes):
+    axes, total = (split.axes, split.total()) if split else ((), b.data.shape[dim])
+    if jax.typeof(index).mat.varying & set(axes):
         raise ValueError(
-            f"{caller}: indices vary over {_split.show(split.axes)}, which splits {b!r}.\n"
+            f"{caller}: indices vary over {_split.show(axes)}, which splits {b!r}.\n"
             "Gather them first, so that every rank looks up the same ones."
         )
-    else:
-        total = split.total()
-        index = jnp.where(index < 0, index + total, index)
-        local = index - split.offset()
-        rows = jnp.take(_padded.pad_end(b.data, dim, not split.capacity), local, dim, mode="clip")
-        owned = spread((local >= 0) & (local < split.length()))
-        result = collectives.psum(jnp.where(owned, rows, jnp.zeros_like(rows)), split.axes)
-        missing = jnp.take(jnp.zeros(1, b.dtype), 1)
-        result = jnp.where(spread((index >= 0) & (index < total)), result.astype(b.dtype), missing)
-    result = _padded.fill(result, splits, 0, range(dim, dim + wanted.ndim))
-    return Block(result, splits) if any(splits) else result
+    index = jnp.where(index < 0, index + total, index) if from_end else index
+    index = index.reshape(index.shape + (1,) * (b.ndim - dim - 1))
+    local, data = index - b.offset(dim), _padded.pad_end(b.data, dim, not b.data.shape[dim])
+    rows = jnp.take(data, local.reshape(wanted.data.shape), dim, mode="clip")
+    # Of all ranks, only the first stands in for a row that none has.
+    zero, missing = jnp.zeros((), b.dtype), jnp.take(jnp.zeros(1, b.dtype), 1)
+    stand_in = ((index < 0) | (index >= total)) & (collectives.axis_index(axes) == 0)
+    owned = (local >= 0) & (local < b.length(dim))
+    rows = jnp.where(owned, rows, jnp.where(stand_in, missing, zero))
+    rows = _padded.fill(rows, splits, 0, range(dim, dim + wanted.ndim))
+    return Block(rows, splits) if any(splits) else rows, axes
 
 
 def roll(b: Any, shift: int | Sequence[int], axis: int | Sequence[int] | None = None) -> Any:
@@ -161,20 +162,7 @@ def _fetch(
     split = b._splits[dim] or Split((), Partition((b.data.shape[dim],)))
     partition = _padded.static(caller, split).partition
     shape = [n + extra * (d == dim) for d, n in enumerate(b.data.shape)]
-    moves = _moves(partition, shift, extra, wrap) if b.data.size else ()
+    runs = zip(partition.offsets, partition.lengths, strict=True)
+    wanted = [range(at + shift, at + shift + n + extra) if n else range(0) for at, n in runs]
+    moves = overlaps(partition, wanted, wrap) if b.data.size else ()
     return transfer(b.data, split.axes, [dim], moves, jnp.full(shape, fill, b.dtype))
-
-
-def _moves(partition: Partition, shift: int, extra: int, wrap: bool) -> Iterator[Move]:
-    total, ends = partition.total, np.cumsum(partition.lengths)
-    for target, (offset, length) in enumerate(
-        zip(partition.offsets, partition.lengths, strict=True)
-    ):
-        first, stop = offset + shift, offset + shift + length + extra
-        row, stop = (first, stop) if wrap else (max(first, 0), min(stop, total))
-        while length and row < stop:
-            source = int(np.searchsorted(ends, row % total, side="right"))
-            start = row % total - partition.offsets[source]
-            count = min(partition.lengths[source] - start, stop - row)
-            yield Move(source, target, (start,), (row - first,), (count,))
-            row += count

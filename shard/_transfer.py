@@ -1,7 +1,7 @@
 """Move boxes of data between ranks by a static plan, in a few rounds of `ppermute`."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 import collectives
+from shard._partition import Partition
 from shard._split import Axes, own_entry
 
 
@@ -49,6 +50,19 @@ def transfer(
                 box = _take(box, index, dim)
         result = jnp.where(covered, box, result)
     return result
+
+
+def overlaps(held: Partition, wanted: Sequence[range], wrap: bool = False) -> Iterator[Move]:
+    """Bring each rank the rows that it wants. Those beyond the ends wrap, or are left out."""
+    total, ends = held.total, np.cumsum(held.lengths)
+    for target, rows in enumerate(wanted):
+        row, stop = (rows.start, rows.stop) if wrap else (max(rows.start, 0), min(rows.stop, total))
+        while row < stop:
+            source = int(np.searchsorted(ends, row % total, side="right"))
+            start = row % total - held.offsets[source]
+            count = min(held.lengths[source] - start, stop - row)
+            yield Move(source, target, (start,), (row - rows.start,), (count,))
+            row += count
 
 
 def _take(x: Array, index: Any, dim: int) -> Array:

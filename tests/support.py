@@ -6,12 +6,8 @@ from collections import Counter
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh
 
-
-def make_mesh(axis_type=AxisType.Auto, **sizes):
-    devices = np.array(jax.devices()[: math.prod(sizes.values())]).reshape(*sizes.values())
-    return Mesh(devices, tuple(sizes), axis_types=(axis_type,) * len(sizes))
+from collectives.testing import make_mesh as make_mesh
 
 
 def normal(*shape, seed=0):

@@ -1,111 +1,154 @@
-"""The benchmark's flags and its table."""
+"""The benchmark's flags, and the work that they ask for."""
 
 import argparse
+import contextlib
 import functools
+import importlib.util
+import io
 import itertools
-import re
-import statistics
+import json
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from collectives._bench import timing
-from collectives._bench.work import MAIN, OPS, Work
+from collectives import _flags, _launch
+from collectives._bench import mpi, overhead, report, timing
+from collectives._bench.work import MAIN, OPS, Work, gpt2_leaves
 
-_DTYPES = ("float32", "bfloat16", "float16", "float8_e4m3fn")
-_ROW = "{:<21}{:<15}{:>7}{:>7}{:>10}{:>12}{:>12}{:>10}{:>7}"
+#: Fake devices are threads, and processes each load JAX.
+_MOST_DEVICES, _PROCESS_BYTES = 256, 300 << 20
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Time each collective beside jax.lax, interleaved in one run, and check its values. "
-        "With no --size, --dtypes or --leaves, run 4 MiB in four dtypes, and 200 small leaves."
+        "Time each collective beside jax.lax and a copy, interleaved in one run, and check its "
+        "values. Sizes are the bytes of one leaf of one rank's operand."
     )
-    parser.add_argument(
-        "--ops", nargs="+", choices=OPS, default=MAIN, metavar="OP", help=", ".join(OPS)
+    add: Any = parser.add_argument
+    add(
+        "-b", "--minbytes", type=_flags.size, default=4 << 20, help="such as 8 or 64K (default: 4M)"
     )
-    parser.add_argument("--dtypes", nargs="+", type=_dtype, metavar="DTYPE")
-    parser.add_argument(
-        "--size", nargs="+", type=_size, help="bytes of a leaf on a rank, such as 4M"
+    add("-e", "--maxbytes", type=_flags.size, help="default: the same")
+    add("-f", "--stepfactor", type=_flags.positive, default=2, help="between sizes (default: 2)")
+    add("--ops", nargs="+", choices=OPS, default=MAIN, metavar="OP", help=", ".join(OPS))
+    add("--dtypes", nargs="+", type=_flags.dtype, default=[np.dtype("float32")], metavar="DTYPE")
+    tree = parser.add_mutually_exclusive_group()
+    tree.add_argument(
+        "--leaves", type=_flags.positive, default=1, help="in the pytree (default: 1)"
     )
-    parser.add_argument("--leaves", type=_positive, help="leaves in the pytree")
-    parser.add_argument(
-        "--devices", nargs="+", type=_positive, help="default: 2 and 8 on CPU, else all"
+    tree.add_argument("--gpt2", action="store_true", help="send GPT-2's parameter tree instead")
+    add("--devices", nargs="+", type=_flags.positive, help="in all (default: 2 and 8 on CPU)")
+    add("--processes", type=_flags.positive, default=1, help="start this many, on local CPUs")
+    add("--mpi", choices=mpi.TRANSPORTS, help="with --processes: time Open MPI too, over this")
+    add("--deterministic", action="store_true", help="time that mode beside the default")
+    add(
+        "--suite",
+        choices=("sweep", "overhead", "vmap"),
+        default="sweep",
+        help="overhead: tracing, compiling and eager calls; vmap: 128 to 12,800 ranks",
     )
-    parser.add_argument(
-        "--seconds", type=float, default=1.0, help="time spent on a row (default: 1)"
-    )
+    add("--seconds", type=_flags.amount, default=1.0, help="for each row (default: 1)")
+    add("--json", type=_flags.output, metavar="FILE", help="write the rows here")
+    add("--plot", type=_flags.output, metavar="FILE", help="draw the speed-ups, as .png or .svg")
     parser.set_defaults(run=functools.partial(_run, parser))
 
 
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
-    jax.config.update("jax_num_cpu_devices", max(args.devices or [8]))
-    counts = args.devices or ([2, 8] if jax.default_backend() == "cpu" else [jax.device_count()])
+    joined = jax.distributed.is_initialized()
+    if problem := next(_problems(args), None):
+        parser.error(problem)
+    if args.processes > 1 and not joined:
+        mpirun = mpi.command(args.processes, args.mpi) if args.mpi else []
+        if mpirun is None:
+            parser.error("--mpi needs Open MPI and mpi4py: install the extra 'mpi'")
+        each = (args.devices or [args.processes])[0] // args.processes
+        codes = _launch.launch(["collectives", *args.argv], args.processes, each, mpirun=mpirun)
+        return int(any(codes))
+    if not joined:
+        with contextlib.suppress(RuntimeError):  # A running backend keeps the devices that it has.
+            jax.config.update("jax_num_cpu_devices", max(args.devices or [8]))
+    if any(dtype.itemsize >= 8 and dtype != np.complex64 for dtype in args.dtypes):
+        jax.config.update("jax_enable_x64", True)
+    fake = jax.default_backend() == "cpu" and not joined
+    counts = args.devices or ([2, 8] if fake else [jax.device_count()])
     if max(counts) > jax.device_count():
         parser.error(f"--devices {max(counts)}: this host has {jax.device_count()}")
-    if args.size or args.dtypes or args.leaves:
-        dtypes, sizes = (
-            args.dtypes or [np.dtype(np.float32)],
-            args.size or [4096 if args.leaves else 4 << 20],
+    with contextlib.redirect_stdout(io.StringIO() if jax.process_index() else sys.stdout):
+        return _measure(args, _works(args, counts))
+
+
+def _measure(args: argparse.Namespace, works: list[Work]) -> int:
+    conditions, table, rows = timing.conditions(), report.Table(len(works)), []
+    print(conditions + f"\n{report.LEGEND}" * (args.suite == "sweep"))
+    for work in works:
+        if args.suite == "sweep":
+            rows.append(work.run(args.seconds, args.deterministic, bool(args.mpi)))
+            leaves = f", {len(work.leaves)} leaves" * (len(work.leaves) > 1)
+            table.add(f"{work.op} on {work.devices} devices{leaves}", report.cells(rows[-1]))
+        else:
+            measure = overhead.staging if args.suite == "overhead" else overhead.many_ranks
+            rows.append(measure(work, args.seconds))
+            table.add(work.dtype.name, rows[-1])
+        if args.json and not jax.process_index():  # After every row, so that Ctrl-C loses none.
+            args.json.write_text(json.dumps({"conditions": conditions[2:], "rows": rows}, indent=1))
+    if args.suite == "sweep":
+        print(report.summary(rows))
+    if args.plot and not jax.process_index():
+        report.plot(rows, conditions[2:].split(";")[0], args.plot)
+    return int(any(row.get("wrong") for row in rows))
+
+
+def _works(args: argparse.Namespace, counts: list[int]) -> list[Work]:
+    sizes = [args.minbytes] if args.suite == "sweep" else [4096]
+    while args.suite == "sweep" and sizes[-1] * args.stepfactor <= (args.maxbytes or 0):
+        sizes.append(sizes[-1] * args.stepfactor)
+    counts = [128, 1280, 12800] if args.suite == "vmap" else counts
+    return [
+        Work(
+            op,
+            dtype,
+            count,
+            gpt2_leaves() if args.gpt2 else (-(-size // dtype.itemsize),) * args.leaves,
         )
-        loads = list(itertools.product(dtypes, sizes, [args.leaves or 1]))
-    else:
-        loads = [(jnp.dtype(name), 4 << 20, 1) for name in _DTYPES]
-        loads.append((np.dtype(np.float32), 256, 200))
-
-    print(timing.conditions())
-    print("# Median times. Size is the bytes of one leaf on one rank. Speed-up is jax.lax / ours.")
-    header = (
-        "op",
-        "dtype",
-        "devices",
-        "leaves",
-        "size",
-        "ours (us)",
-        "lax (us)",
-        "speed-up",
-        "wrong",
-    )
-    print(_ROW.format(*header))
-    wrong = 0
-    for (dtype, size, leaves), devices in itertools.product(loads, counts):
-        ratios = []
-        for op in args.ops:
-            work = Work(op, dtype, devices, size, leaves)
-            result = work.run(args.seconds)
-            wrong += result.wrong
-            ratios.append(result.lax / result.ours)
-            load = dtype.name, devices, leaves, work.count * dtype.itemsize
-            times = f"{result.ours * 1e6:.0f}", f"{result.lax * 1e6:.0f}", f"{ratios[-1]:.2f}"
-            print(_ROW.format(op, *load, *times, result.wrong), flush=True)
-        if len(ratios) > 1:
-            mean = f"{statistics.geometric_mean(ratios):.2f}"
-            print(_ROW.format("  geometric mean", *[""] * 6, mean, "").rstrip())
-    return 1 if wrong else 0
+        for op, count, dtype, size in itertools.product(args.ops, counts, args.dtypes, sizes)
+    ]
 
 
-def _dtype(text: str) -> np.dtype[Any]:
-    try:
-        dtype = jnp.dtype(text)
-    except TypeError:
-        dtype = None
-    if dtype is None or not jnp.issubdtype(dtype, jnp.number):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a numeric dtype; try one of {_DTYPES}")
-    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        raise argparse.ArgumentTypeError(f"{text!r} needs JAX_ENABLE_X64=1")
-    return dtype
-
-
-def _size(text: str) -> int:
-    match = re.fullmatch(r"([1-9]\d*)([KMG]?)", text.upper())
-    if not match:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512, 64K or 4M")
-    return int(match[1]) * 1024 ** " KMG".index(match[2] or " ")
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
+def _problems(args: argparse.Namespace) -> Iterator[str]:
+    """Whatever can be refused before a backend starts."""
+    devices = args.devices or [args.processes if args.processes > 1 else 8]
+    if args.maxbytes and args.maxbytes < args.minbytes:
+        yield f"-e {args.maxbytes} is less than -b {args.minbytes}: pass a smaller -b"
+    if args.stepfactor < 2:
+        yield f"-f {args.stepfactor} would never reach -e: pass 2 or more"
+    if max(devices) > _MOST_DEVICES or args.leaves > 100_000:
+        yield f"pass at most {_MOST_DEVICES} --devices or --processes, and 100000 --leaves"
+    if args.processes > 1 and (len(devices) > 1 or devices[0] % args.processes):
+        yield f"--devices {devices}: pass one count that --processes {args.processes} divides"
+    if args.mpi and (args.processes < 2 or devices != [args.processes]):
+        yield "--mpi needs one device in each process: pass --processes 2 or more, and no --devices"
+    if args.suite != "sweep" and (args.plot or args.processes > 1 or args.deterministic):
+        yield f"--suite {args.suite} takes no --plot, --processes or --deterministic"
+    if args.plot and args.plot.suffix not in (".png", ".svg", ".pdf"):
+        yield f"--plot {args.plot}: pass a .png, .svg or .pdf"
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        yield "--plot needs matplotlib: install the extra 'bench'"
+    for dtype in args.dtypes:
+        ordered = {"pmax", "pmin"} & set(args.ops) and dtype.kind == "c"
+        if (
+            dtype == np.bool_
+            or jax.dtypes.itemsize_bits(dtype) < 8
+            or dtype.itemsize > 16
+            or ordered
+        ):
+            yield f"--dtypes {dtype}: jax.lax cannot run all of --ops on it, so pass another"
+    if args.suite == "sweep":
+        largest = max(work.host_bytes for work in _works(args, devices))
+        if (needed := args.processes * (largest + _PROCESS_BYTES)) > _flags.memory():
+            yield (
+                f"this needs about {needed / 2**30:.0f} GiB, and the machine has "
+                f"{_flags.memory() / 2**30:.0f}: pass smaller sizes, or fewer devices or processes"
+            )

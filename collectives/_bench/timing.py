@@ -1,29 +1,47 @@
-"""Time rival functions side by side."""
+"""Time rival functions side by side, in one process or in several."""
 
 import os
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+
+def samples(rivals: Sequence[Callable[[], Any]], seconds: float) -> np.ndarray:
+    """Each rival's times, over about `seconds` of taking turns: those of the slowest process."""
+    several, rng = jax.process_count() > 1, np.random.default_rng(0)
+
+    def take_turns() -> np.ndarray:
+        times = np.empty(len(rivals))
+        # What ran just before decides what the caches and the allocator hold.
+        for index in rng.permutation(len(rivals)):
+            if several:
+                slowest(np.zeros(1))
+            start = time.perf_counter()
+            # JAX 0.10 deadlocks on a long queue of collectives that nobody waits for.
+            jax.block_until_ready(rivals[index]())
+            times[index] = time.perf_counter() - start
+        return times
+
+    take_turns()
+    start = time.perf_counter()
+    take_turns()
+    # All processes must take equally many turns.
+    rounds = max(7, int(seconds / slowest(np.array(time.perf_counter() - start))))
+    return slowest(np.stack([take_turns() for _ in range(rounds)], axis=1))
 
 
 def interleaved(rivals: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
-    """Each rival's median time, over about `seconds` of taking turns."""
-    samples: list[list[float]] = [[] for _ in rivals]
-    turns = list(zip(rivals, samples, strict=True))
-    for rival in [*rivals, *rivals]:
-        jax.block_until_ready(rival())
-    deadline = time.perf_counter() + seconds
-    while len(samples[0]) < 6 or time.perf_counter() < deadline:
-        for rival, times in turns:
-            start = time.perf_counter()
-            # JAX 0.10 deadlocks on a long queue of collectives that nobody waits for.
-            jax.block_until_ready(rival())
-            times.append(time.perf_counter() - start)
-        turns.reverse()  # What ran just before decides what the caches and the allocator hold.
-    return [statistics.median(times) for times in samples]
+    """Each rival's median time."""
+    return np.median(samples(rivals, seconds), axis=1).tolist()
+
+
+def slowest(x: np.ndarray) -> np.ndarray:
+    """The largest `x` of all processes."""
+    return x if jax.process_count() == 1 else multihost_utils.process_allgather(x).max(axis=0)
 
 
 def peak_bytes(compiled: Any) -> int:
@@ -37,4 +55,5 @@ def conditions() -> str:
     """A header line with what the figures depend on."""
     allocator = " ".join(f"{k}={v}" for k, v in os.environ.items() if k.startswith("MALLOC_"))
     devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
-    return f"# JAX {jax.__version__} on {devices}; {allocator or 'default allocator'}"
+    processes = f" in {jax.process_count()} processes" * (jax.process_count() > 1)
+    return f"# JAX {jax.__version__} on {devices}{processes}; {allocator or 'default allocator'}"

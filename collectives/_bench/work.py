@@ -1,9 +1,9 @@
-"""What the benchmark runs: each collective as ours, as `jax.lax`'s, and as the oracle's."""
+"""What the benchmark runs: each collective as ours, as its rivals', and as the oracle's."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +13,20 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import collectives
 from collectives import reference
-from collectives._bench import timing
+from collectives._bench import mpi, timing
 
 AXIS = "i"
 MAIN = ("psum", "all_gather", "reduce_scatter", "collective_broadcast")
 OPS = (*MAIN, "all_to_all", "ppermute", "pmean", "pmax", "pmin")
+_REDOPS = {"psum": "sum", "reduce_scatter": "sum", "pmean": "avg", "pmax": "max", "pmin": "min"}
 
 
-class Result(NamedTuple):
-    ours: float
-    lax: float
-    wrong: int
+def gpt2_leaves() -> tuple[int, ...]:
+    """The sizes of the 148 parameters of GPT-2, which has 124,439,808 in all."""
+    width = 768
+    norm, linears = [width] * 2, ((1, 3), (1, 1), (1, 4), (4, 1))
+    block = [n for ins, outs in linears for n in (ins * outs * width**2, outs * width)]
+    return (50257 * width, 1024 * width, *(2 * norm + block) * 12, *norm)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,13 +34,27 @@ class Work:
     op: str
     dtype: np.dtype[Any]
     devices: int
-    #: Bytes in one leaf on one rank, before rounding up to whole pieces.
-    size: int
-    leaves: int = 1
+    #: The elements of each leaf on one rank, before rounding up to whole pieces.
+    leaves: tuple[int, ...]
 
     @property
-    def count(self) -> int:
-        return -(-self.size // (self.dtype.itemsize * self.devices)) * self.devices
+    def counts(self) -> list[int]:
+        pieces = self.devices if self.op in ("reduce_scatter", "all_to_all") else 1
+        return [-(-count // pieces) * pieces for count in self.leaves]
+
+    @property
+    def size(self) -> int:
+        """As nccl-tests has it: the bytes of the larger of a rank's two buffers."""
+        return (
+            sum(self.counts)
+            * self.dtype.itemsize
+            * (self.devices if self.op == "all_gather" else 1)
+        )
+
+    @property
+    def host_bytes(self) -> int:
+        """About the most that running this takes, with the rivals' copies in f32 and the oracle's."""
+        return 3 * self.devices * self.size * (1 + max(1, 4 // self.dtype.itemsize))
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -51,26 +68,83 @@ class Work:
         }
         return table.get(self.op, {})
 
-    def run(self, seconds: float) -> Result:
-        mesh, spec = Mesh(np.array(jax.devices()[: self.devices]), (AXIS,)), PartitionSpec(AXIS)
-        # Small integers add exactly in f32, so the right answer does not depend on the order.
-        values, rng = np.arange(-4, 5).astype(self.dtype), np.random.default_rng(0)
-        stacked = [rng.choice(values, (self.devices, self.count)) for _ in range(self.leaves)]
-        tree = jax.device_put([x.ravel() for x in stacked], NamedSharding(mesh, spec))
+    def run(self, seconds: float, deterministic: bool, with_mpi: bool) -> dict[str, Any]:
+        """One row of the table. In deterministic mode, the rival is our own default."""
+        stacked = self.operands()
+        ours = getattr(collectives, self.op)
+        placed = self.place(stacked)
+        with collectives.options(deterministic=deterministic):
+            programs = {"ours": self.compile(ours, placed)}
+        rival = ("default", ours) if deterministic else ("lax", in_lax(self.op))
+        programs[rival[0]] = self.compile(rival[1], placed)
+        programs["copy"] = self.compile(self._copy, placed)
+        calls = {name: functools.partial(f, placed) for name, f in programs.items()}
+        if with_mpi:
+            calls |= mpi.rival(self.op, [x[jax.process_index()] for x in stacked], self.devices - 1)
 
-        def rival(function: Callable[..., Any]) -> Callable[[], Any]:
-            body = functools.partial(function, axis_name=AXIS, **self.arguments)
-            mapped = jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec)
-            return functools.partial(jax.jit(mapped), tree)
-
-        ours, theirs = rival(getattr(collectives, self.op)), rival(_in_lax(self.op))
-        oracle = functools.partial(getattr(reference, self.op), **self.arguments)
-        wrong = sum(
-            np.count_nonzero(_differ(np.asarray(y), oracle(x).ravel()))
-            for x, y in zip(stacked, ours(), strict=True)
+        wrong = self.wrong(stacked, calls["ours"]())
+        low, middle, high = np.percentile(
+            timing.samples([*calls.values()], seconds), [25, 50, 75], 1
         )
-        our_time, their_time = timing.interleaved([ours, theirs], seconds)
-        return Result(our_time, their_time, int(wrong))
+        algbw, n = self.size / middle[0] / 1e9, self.devices
+        in_pieces = self.op in ("all_gather", "reduce_scatter", "all_to_all")
+        factor = (n - 1) / n if in_pieces else 2 * (n - 1) / n if self.op in _REDOPS else 1
+        return {
+            "op": self.op,
+            "devices": n,
+            "leaves": len(self.leaves),
+            "size": self.size,
+            "count": self.size // self.dtype.itemsize // (n if in_pieces else 1),
+            "type": self.dtype.name,
+            "redop": _REDOPS.get(self.op, "none"),
+            "root": self.arguments.get("source", -1),
+            "algbw": algbw,
+            "busbw": algbw * factor,
+            "wrong": wrong,
+            "seconds": dict(zip(calls, middle.tolist(), strict=True)),
+            "interquartile": dict(zip(calls, (high - low).tolist(), strict=True)),
+            "peak_bytes": {name: timing.peak_bytes(f) for name, f in programs.items()},
+        }
+
+    def operands(self) -> list[np.ndarray]:
+        """Small integers add exactly in f32, so the right answer does not depend on the order."""
+        values, rng = np.arange(-4, 5).astype(self.dtype), np.random.default_rng(0)
+        return [
+            values[rng.integers(9, size=(self.devices, n), dtype=np.uint8)] for n in self.counts
+        ]
+
+    def place(self, stacked: list[np.ndarray]) -> list[jax.Array]:
+        flat = [x.ravel() for x in stacked]
+        return [jax.make_array_from_callback(x.shape, self._sharding, x.__getitem__) for x in flat]
+
+    def map(self, function: Callable[..., Any]) -> Any:
+        body = functools.partial(function, axis_name=AXIS, **self.arguments)
+        mesh, spec = self._sharding.mesh, self._sharding.spec
+        return jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec)
+
+    def compile(self, function: Callable[..., Any], placed: Any) -> Any:
+        return jax.jit(self.map(function)).lower(placed).compile()
+
+    def wrong(self, stacked: list[np.ndarray], results: list[jax.Array]) -> int:
+        """How many elements differ from the oracle's, on the process that has the most."""
+        count = 0
+        for x, y in zip(stacked, results, strict=True):
+            expected = getattr(reference, self.op)(x, **self.arguments).ravel()
+            for shard in y.addressable_shards:
+                count += np.count_nonzero(_differ(np.asarray(shard.data), expected[shard.index]))
+        return int(timing.slowest(np.array(count)))
+
+    @property
+    def _sharding(self) -> NamedSharding:
+        return NamedSharding(
+            Mesh(np.array(jax.devices()[: self.devices]), (AXIS,)), PartitionSpec(AXIS)
+        )
+
+    def _copy(self, tree: Any, **_: Any) -> Any:
+        """The limit: each rank writes its result from its own operand."""
+        if self.op == "reduce_scatter":
+            return [x[: len(x) // self.devices] for x in tree]
+        return [jnp.tile(x, self.devices) if self.op == "all_gather" else x.copy() for x in tree]
 
 
 def _differ(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -83,7 +157,7 @@ def _differ(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return differ
 
 
-def _in_lax(op: str) -> Callable[..., Any]:
+def in_lax(op: str) -> Callable[..., Any]:
     if op != "collective_broadcast":
         return getattr(lax, "psum_scatter" if op == "reduce_scatter" else op)
     return lax.pbroadcast if jax.default_backend() == "gpu" else _masked_psum

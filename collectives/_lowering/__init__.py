@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import mlir
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from collectives import _compat, _dtypes
 from collectives._description import Collective
@@ -21,23 +20,12 @@ def _rule(platform: str, ctx: Any, *args: Any, op: Collective) -> Any:
         return args
     context = ctx.module_context.axis_context
     spread = [a for a, n in context.mesh.shape.items() if n > 1 and a not in context.manual_axes]
-    target = Target(platform, tuple(context.mesh.shape.items()), partly_manual=bool(spread))
-
-    # Types have done their work. While it checks them, `jax.lax` refuses groups and some reshapes.
-    mesh = jax.sharding.get_abstract_mesh()
-    mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
-
-    def erase(aval: Any) -> Any:
-        invariant = aval.mat.update(varying=frozenset())
-        return aval.update(
-            manual_axis_type=invariant, sharding=NamedSharding(mesh, PartitionSpec())
-        )
-
-    with _compat.untyped(), jax.sharding.use_abstract_mesh(mesh):
-        ctx = ctx.replace(
-            avals_in=[*map(erase, ctx.avals_in)], avals_out=[*map(erase, ctx.avals_out)]
-        )
-        return mlir.lower_fun(functools.partial(_lower, op, target))(ctx, *args)
+    processes = jax.process_count() if jax.distributed.is_initialized() else 1
+    exported = ctx.module_context.lowering_parameters.for_export
+    target = Target(
+        platform, tuple(context.mesh.shape.items()), bool(spread), None if exported else processes
+    )
+    return _compat.lower_untyped(functools.partial(_lower, op, target), ctx, *args)
 
 
 def _lower(op: Collective, target: Target, *xs: Array) -> list[Array]:

@@ -1,21 +1,22 @@
 """What a strategy is given: one call, on one array, for one target."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from jax import Array, lax
 
-from collectives._description import Collective
+from collectives._description import Collective, Mesh
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
     platform: str
-    #: The mesh's axes and their sizes, in the mesh's order.
-    mesh: tuple[tuple[Hashable, int], ...]
+    mesh: Mesh
     #: Whether XLA may split an operand over other axes, so that flattening it would move data.
-    partly_manual: bool
+    partly_manual: bool = False
+    #: How many the job has. `None` in an export, which may run anywhere.
+    processes: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

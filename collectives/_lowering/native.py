@@ -19,7 +19,7 @@ def native(case: Case) -> Array:
     """The op that `jax.lax` emits."""
     op, x = case.op, case.x
     if op.source is not None:
-        return _broadcast_p.bind(x, groups=_source_first(op, case.target))
+        return _broadcast_p.bind(x, groups=op.device_groups(case.target.mesh, source_first=True))
     if op.perm is not None:
         return _permute(op, case.target, x)
     if op.kind == "pmean":
@@ -52,17 +52,6 @@ def _permute(op: Collective, target: Target, x: Array) -> Array:
     in_mesh_order = np.arange(op.size).reshape([op.sizes[op.axes.index(axis)] for axis in axes])
     ranks = in_mesh_order.transpose([axes.index(axis) for axis in op.axes]).ravel().tolist()
     return lax.ppermute(x, axes, [(ranks[source], ranks[to]) for source, to in op.perm])
-
-
-def _source_first(op: Collective, target: Target) -> tuple[tuple[int, ...], ...]:
-    """Replica groups that list every device, each led by its source."""
-    assert op.source is not None
-    names, sizes = zip(*target.mesh, strict=True)
-    devices = np.arange(np.prod(sizes)).reshape(sizes)
-    last = range(-len(op.axes), 0)
-    rows = np.moveaxis(devices, [names.index(axis) for axis in op.axes], last).reshape(-1, op.size)
-    orders = [[g[op.source], *g[: op.source], *g[op.source + 1 :]] for g in op.rank_groups]
-    return tuple(tuple(row[order].tolist()) for row in rows for order in orders)
 
 
 def _emit_broadcast(ctx: Any, x: Any, *, groups: tuple[tuple[int, ...], ...]) -> Any:

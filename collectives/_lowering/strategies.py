@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from collectives import _dtypes, _meaning
+from collectives import _dtypes, _meaning, _ordered
 from collectives._lowering.case import Case
 from collectives._primitives import is_source
 
@@ -25,20 +25,26 @@ def widen(case: Case) -> Array:
 
 def exchange(case: Case) -> Array:
     """Send each rank the terms of its piece, add them there in rank order, and gather."""
-    to_owners = case.op.to("all_to_all", split=0, concat=0)
-    return _sum_by_pieces(case, lambda pieces: list(case.step(to_owners, pieces)))
+    op = case.op
+
+    def scatter(pieces: Array) -> Array:
+        return _add(case, list(case.step(op.to("all_to_all", split=0, concat=0), pieces)))
+
+    if op.split is None:
+        return _scatter_and_gather(case, scatter)
+    return scatter(_meaning.cut(case.x, op.split, op.group_size, op.tiled))
 
 
 def swap(case: Case) -> Array:
-    """`exchange` within pairs, where a rank's own term need not be copied."""
-    perm = tuple(send for a, b in case.op.rank_groups for send in ((a, b), (b, a)))
-    to_peer = case.op.to("ppermute", groups=None, perm=perm)
-
-    def terms(pieces: Array) -> list[Array]:
-        own = is_source(case.op.replace(source=1), case.rank()).astype(np.int32)
-        return [pieces[own], case.step(to_peer, pieces[1 - own])]
-
-    return _sum_by_pieces(case, terms)
+    """A sum within pairs, by one exchange. Addition commutes, so each starts with its own term."""
+    op = case.op
+    perm = tuple(send for a, b in op.rank_groups for send in ((a, b), (b, a)))
+    kept = sent = case.x
+    if op.split is not None:
+        pieces = _meaning.cut(case.x, op.split, 2, op.tiled)
+        own = is_source(op.replace(source=1), case.rank()).astype(np.int32)
+        kept, sent = pieces[own], pieces[1 - own]
+    return _add(case, [kept, case.step(op.to("ppermute", groups=None, perm=perm), sent)])
 
 
 def gather_all(case: Case) -> Array:
@@ -61,11 +67,6 @@ def ordered_integers(case: Case) -> Array:
     return lax.bitcast_convert_type(flip(case.step(case.op, keys)), case.dtype)
 
 
-def lexicographic(case: Case) -> Array:
-    """Compare complex numbers by two real reductions."""
-    return _meaning.lexicographic(case.op, functools.partial(case.step, case.op), case.x)
-
-
 def masked_sum(case: Case) -> Array:
     """Broadcast by adding zeros to the source's operand."""
     return _sum_of_source(case, functools.partial(case.step, case.op.to("psum")), case.x)
@@ -77,32 +78,32 @@ def masked_scatter(case: Case) -> Array:
     return _scatter_and_gather(case, functools.partial(_sum_of_source, case, scatter))
 
 
-def send_to_peer(case: Case) -> Array:
-    """Broadcast within pairs, by one send."""
+def tree(case: Case) -> Array:
+    """Broadcast by doubling the ranks that have the value."""
     op = case.op
     assert op.source is not None
-    perm = tuple((pair[op.source], pair[1 - op.source]) for pair in op.rank_groups)
+    orders = [(*group[op.source :], *group[: op.source]) for group in op.rank_groups]
 
     def send(x: Array) -> Array:
-        received = case.step(op.to("ppermute", groups=None, perm=perm), x)
-        return jnp.where(is_source(op, case.rank()), x, received)
+        for have in (1 << level for level in range((op.group_size - 1).bit_length())):
+            perm = tuple(
+                pair for order in orders for pair in zip(order[:have], order[have:], strict=False)
+            )
+            receives = jnp.asarray(np.isin(np.arange(op.size), [to for _, to in perm]))
+            received = case.step(op.to("ppermute", groups=None, perm=perm), x)
+            x = jnp.where(receives[case.rank()], received, x)
+        return x
 
     return _dtypes.as_bits(send, case.x) if _dtypes.is_emulated(case.dtype) else send(case.x)
 
 
-def _sum_by_pieces(case: Case, terms_of_own_piece: Callable[[Array], list[Array]]) -> Array:
-    op = case.op
-
-    def scatter(pieces: Array) -> Array:
-        # Written out, this is one vectorised loop. A reduction is up to 20 times slower on CPU.
-        terms = [t.astype(_dtypes.accumulator(case.dtype)) for t in terms_of_own_piece(pieces)]
-        total = functools.reduce(operator.add, terms)
-        total = _meaning.mean(op, total, len(terms)) if op.kind == "pmean" else total
-        return total.astype(case.dtype)
-
-    if op.split is None:
-        return _scatter_and_gather(case, scatter)
-    return scatter(_meaning.cut(case.x, op.split, op.group_size, op.tiled))
+def _add(case: Case, terms: list[Array]) -> Array:
+    """Written out, this is one vectorised loop. A reduction is up to 20 times slower on CPU."""
+    divisor = len(terms) if case.op.kind == "pmean" else 1
+    if case.op.in_order(case.dtype):
+        return _ordered.add(terms, divisor)
+    total = functools.reduce(operator.add, (t.astype(_dtypes.accumulator(t.dtype)) for t in terms))
+    return (total if divisor == 1 else _meaning.mean(case.op, total, divisor)).astype(case.dtype)
 
 
 def _sum_of_source(case: Case, add: Callable[[Array], Array], x: Array) -> Array:
@@ -113,7 +114,6 @@ def _sum_of_source(case: Case, add: Callable[[Array], Array], x: Array) -> Array
 
 def _scatter_and_gather(case: Case, scatter: Callable[[Array], Array]) -> Array:
     """Cut the operand into rows, let `scatter` give each rank one finished row, and gather."""
-    flat, count = case.x.ravel(), case.op.group_size
-    rows = jnp.pad(flat, (0, -flat.size % count)).reshape(count, -1)
-    whole = case.step(case.op.to("all_gather", concat=0, tiled=True), scatter(rows))
-    return whole[: flat.size].reshape(case.x.shape)
+    own = scatter(_meaning.rows(case.x, case.op.group_size))
+    whole = case.step(case.op.to("all_gather", concat=0, tiled=True), own)
+    return whole[: case.x.size].reshape(case.x.shape)

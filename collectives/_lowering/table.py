@@ -28,7 +28,7 @@ class Row(NamedTuple):
 
 
 def _ordered(case: Case) -> bool:
-    return case.op.options.deterministic and jnp.issubdtype(case.dtype, jnp.inexact)
+    return case.op.in_order(case.dtype)
 
 
 def _narrow(case: Case) -> bool:
@@ -45,6 +45,16 @@ def _large_on_cpu(case: Case) -> bool:
 
 def _pairs(case: Case) -> bool:
     return case.op.equal_groups and case.op.group_size == 2
+
+
+def _over_sockets(case: Case) -> bool:
+    return case.cpu and (case.target.processes or 1) > 1
+
+
+def _natively_ordered(case: Case) -> bool:
+    """Within one process, XLA:CPU's own sum is the ordered one. The tests hold it to that."""
+    several = case.op.equal_groups and case.op.group_size > 1
+    return _ordered(case) and case.cpu and case.target.processes == 1 and several
 
 
 def _lacks_broadcast(case: Case) -> bool:
@@ -65,9 +75,18 @@ TABLE = (
     ),
     Row(strategies.widen, _REDUCTIONS, lambda c: _dtypes.is_sub_byte(c.dtype), required=True),
     # XLA has no complex minimum or maximum.
-    Row(strategies.lexicographic, EXTREMA, lambda c: _dtypes.is_complex(c.dtype), required=True),
+    Row(strategies.gather_all, EXTREMA, lambda c: _dtypes.is_complex(c.dtype), required=True),
+    # An ordered sum costs nothing extra here, where an exchange takes 2 to 3 times as long.
+    Row(native, SUMS, lambda c: _natively_ordered(c) and not _narrow(c), required=True),
+    Row(
+        strategies.widen,
+        SUMS,
+        lambda c: _natively_ordered(c) and not _large_on_cpu(c),
+        required=True,
+    ),
     # NCCL and Gloo add in an order that depends on the size and the position in the buffer.
-    Row(strategies.exchange, SUMS, lambda c: _ordered(c) and c.divisible, required=True),
+    Row(strategies.swap, SUMS, lambda c: _ordered(c) and c.cpu and _pairs(c), required=True),
+    Row(strategies.exchange, SUMS, lambda c: _ordered(c) and c.op.equal_groups, required=True),
     Row(strategies.gather_all, SUMS, _ordered, required=True),
     # XLA:CPU aborts on a bf16 reduction under a partly manual mesh.
     Row(
@@ -76,6 +95,9 @@ TABLE = (
         lambda c: c.cpu and c.target.partly_manual and _emulated(c),
         required=True,
     ),
+    # Gloo's ring makes two trips where a pair needs one, and its reduce-scatter copies the operand.
+    Row(strategies.swap, SUMS, lambda c: _over_sockets(c) and _pairs(c)),
+    Row(strategies.exchange, ("reduce_scatter",), lambda c: _over_sockets(c) and c.divisible),
     # XLA:CPU sends bf16 as f32: 1.7 to 2.5 times between two ranks.
     Row(strategies.swap, SUMS, lambda c: _narrow(c) and _large_on_cpu(c) and _pairs(c)),
     # It adds f16 and fp8 one element at a time: 3 to 6 times. In bf16 only an all-reduce gains.
@@ -86,8 +108,8 @@ TABLE = (
     # XLA:CPU and NCCL skip NaN. The fp8 types each encode it differently, so they compare as f32.
     Row(strategies.widen, EXTREMA, lambda c: _narrow(c) and c.dtype.itemsize == 1),
     Row(strategies.ordered_integers, EXTREMA, lambda c: _dtypes.is_float(c.dtype)),
-    # 1.7 times a masked sum in f32, where adding the bits gives 0.8.
-    Row(strategies.send_to_peer, _BROADCAST, lambda c: c.cpu and _pairs(c)),
+    # 1.7 times a masked sum in f32, where adding the bits gives 0.8; over Gloo, 1.7 to 3 times.
+    Row(strategies.tree, _BROADCAST, lambda c: _over_sockets(c) or (c.cpu and _pairs(c))),
     # 0.9 times in f32 on 8 devices, where `masked_sum` gives 0.7.
     Row(
         strategies.masked_scatter,

@@ -16,6 +16,7 @@ CASES = [
 ]
 
 
+@pytest.mark.whole
 @pytest.mark.parametrize(("context", "call"), CASES)
 def test_value_and_gradient_equal_the_oracle(context, call):
     x = normal(context.size, *call.shape)

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import collectives
 from collectives._lowering import packing, table
-from tests.collectives.contexts import CONTEXTS, MAIN, Call, Context, calls
+from tests.collectives.contexts import CONTEXTS, Call, Context, calls
 from tests.collectives.test_dtypes import REDUCTIONS, all_calls, random_bits, run
 from tests.support import (
     assert_close,
@@ -161,24 +161,8 @@ def test_accelerators_keep_the_native_op_and_accumulate_in_f32(platform):
     assert re.search(r"stablehlo.add .*tensor<f32>", text)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "complex64"])
-@pytest.mark.parametrize("where", [*MAIN, "two_vmaps", "vmap_eager", "partly_manual"])
-def test_deterministic_sums_have_the_bits_of_the_oracle(where, dtype):
-    context = CONTEXTS[where]
-    names = ("psum", "reduce_scatter", "pmean")[: 3 if dtype == "float32" else 2]
-    cases = {k: call for k, call in all_calls(context.size).items() if call.name in names}
-    uneven = [[2], [3, 0, 1, *range(4, context.size)]]
-    cases["unequal_groups"] = Call("psum", (), {"axis_index_groups": uneven})
-    xs = {k: (normal(context.size, 50, *c.shape) ** 5).astype(dtype) for k, c in cases.items()}
-    backwards = cases["psum"].oracle(xs["psum"][::-1])
-    assert not np.array_equal(backwards, cases["psum"].oracle(xs["psum"]))
-    with collectives.options(deterministic=True):
-        results = run(context, cases, xs)
-    for name, result in results.items():
-        assert_same_bits(result, cases[name].oracle(xs[name]))
-
-
-def test_options_are_read_when_a_call_is_traced():
+def test_options_are_read_when_a_call_is_traced(monkeypatch):
+    monkeypatch.setattr(table, "_natively_ordered", lambda _: False)
     x, plain = normal(4, 8), MESH.map(lambda x: collectives.psum(x, "x"))
 
     def inside(x):

@@ -4,11 +4,13 @@ import math
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 
 import collectives
+from collectives.testing.strategies import groups, permutations
 from tests.collectives.contexts import Call, Context
 from tests.support import assert_close, normal
 
@@ -31,19 +33,11 @@ def contexts(draw):
 
 
 @st.composite
-def groups(draw, size):
-    width = draw(st.sampled_from([n for n in range(size, 0, -1) if size % n == 0]))
-    ranks = draw(st.permutations(range(size)))
-    return [ranks[start : start + width] for start in range(0, size, width)]
-
-
-@st.composite
 def any_call(draw, size, names, grouped=True):
     name = draw(st.sampled_from(names))
     shape = draw(st.lists(st.integers(1, 3), min_size=name in SHAPED, max_size=3))
     if name == "ppermute":
-        pairs = list(zip(*(draw(st.permutations(range(size))) for _ in "ab"), strict=True))
-        return Call(name, tuple(shape), {"perm": pairs[draw(st.integers(0, size)) :]})
+        return Call(name, tuple(shape), {"perm": draw(permutations(size))})
     kwargs = {"axis_index_groups": draw(st.none() | groups(size)) if grouped else None}
     width = len(kwargs["axis_index_groups"][0]) if kwargs["axis_index_groups"] else size
     dims = st.integers(-len(shape), len(shape) - 1)
@@ -113,15 +107,11 @@ def test_a_gather_of_a_reduce_scatter_is_a_sum(case):
     assert_close(*context.map(body)(normal(context.size, *call.shape)))
 
 
-@given(st.data())
-def test_each_linear_collective_is_adjoint_to_its_transpose(data):
-    context = data.draw(contexts())
-    linear = [name for name in ALL if name not in ("pmax", "pmin")]
-    table = [data.draw(any_call(context.size, [name])) for name in linear]
-    f = context.map(lambda xs: [c.ours(context.axes)(x) for c, x in zip(table, xs, strict=True)])
-    xs = [normal(context.size, *call.shape) for call in table]
-    images = f(xs)
-    ys = [normal(*image.shape, seed=1) for image in images]
-    (preimages,) = jax.jit(jax.linear_transpose(f, xs))(ys)
-    for x, image, y, preimage in zip(xs, images, ys, preimages, strict=True):
-        assert math.isclose(np.vdot(image, y), np.vdot(x, preimage), rel_tol=1e-5, abs_tol=1e-4)
+@pytest.mark.parametrize("name", [name for name in ALL if name not in ("pmax", "pmin")])
+@given(data=st.data())
+def test_each_linear_collective_is_adjoint_to_its_transpose(name, data):
+    context, call = data.draw(cases([name]))
+    f, x = context.map(call.ours(context.axes)), normal(context.size, *call.shape)
+    y = normal(*jax.eval_shape(f, x).shape, seed=1)
+    image, (preimage,) = jax.jit(lambda x, y: (f(x), jax.linear_transpose(f, x)(y)))(x, y)
+    assert math.isclose(np.vdot(image, y), np.vdot(x, preimage), rel_tol=1e-5, abs_tol=1e-4)

@@ -1,9 +1,17 @@
 """Meshes that span real processes. The modules beside this one are what each process runs."""
 
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
 import numpy as np
 import pytest
 
 import shard
+from collectives.__main__ import main
 from collectives._launch import launch
 from shard import checkpoint
 from tests.shard.helpers import rows
@@ -18,7 +26,44 @@ def _from_the_root(monkeypatch, request):
 
 
 @LAYOUTS
-def test_uneven_arrays_and_a_checkpoint(processes, devices, tmp_path):
-    assert launch(["tests.processes.uneven", str(tmp_path)], processes, devices) == [0] * processes
+def test_collectives_gradients_uneven_arrays_and_a_checkpoint(processes, devices, tmp_path):
+    assert (
+        launch(["tests.processes.everything", str(tmp_path)], processes, devices) == [0] * processes
+    )
     like = {"a": shard.put(np.zeros((5, 2)), rows())}
     assert_close(checkpoint.restore(tmp_path, like)["a"], normal(5, 2))
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout
+    return state.strip()[:1] not in ("", "Z")
+
+
+def test_when_one_process_dies_the_others_end_by_themselves(tmp_path):
+    first, last = launch(["tests.processes.looping", str(tmp_path), "die"], 2, 1, grace=120)
+    assert last == -signal.SIGKILL and first not in (0, -signal.SIGKILL)
+
+
+def test_a_killed_launcher_leaves_no_orphan(tmp_path):
+    code = f"from collectives._launch import launch; launch(['tests.processes.looping', {str(tmp_path)!r}], 2, 1)"
+    with subprocess.Popen([sys.executable, "-c", code]) as launcher:
+        try:
+            wait_for(lambda: len(os.listdir(tmp_path)) == 2)
+            assert all(map(is_running, os.listdir(tmp_path)))
+        finally:
+            launcher.kill()
+    wait_for(lambda: not any(map(is_running, os.listdir(tmp_path))))
+
+
+def test_the_benchmark_starts_its_own_processes(tmp_path):
+    flags = f"bench --processes 2 -b 1K --ops psum --seconds 0 --json {tmp_path / 'rows.json'}"
+    assert main(flags.split()) == 0
+    found = json.loads((tmp_path / "rows.json").read_text())
+    assert "in 2 processes" in found["conditions"] and found["rows"][0]["wrong"] == 0

@@ -1,0 +1,100 @@
+"""Sums whose bits depend on the order of their terms, and on nothing else.
+
+Terms are added to +0.0 from the first to the last, narrow floats in f32. Any term, partial sum or quotient
+that is subnormal counts as a zero of its sign, because XLA:CPU cannot be made to keep it.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from collectives import _dtypes
+
+#: Up to this many terms are added by one loop over the elements, and more by a loop over terms.
+_UNROLL = 16
+
+
+def total(stacked: Array, divisor: int = 1) -> Array:
+    """The sum along dimension 0, divided by `divisor`."""
+    return _total_p.bind(stacked, divisor=divisor)
+
+
+def copies(x: Array, count: int) -> Array:
+    """`x`, stacked `count` times. Its transpose is `total`, where a broadcast's has any order."""
+    return _copies_p.bind(x, count=count)
+
+
+def add(terms: Sequence[Array], divisor: int = 1) -> Array:
+    """`total` of separate terms, for a lowering."""
+    dtype = terms[0].dtype
+    if _dtypes.is_complex(dtype):
+        return lax.complex(*(add([*map(part, terms)], divisor) for part in (jnp.real, jnp.imag)))
+    result = functools.reduce(_plus, terms[1:], _first(terms[0]))
+    if divisor != 1:
+        # XLA turns division by a constant or a broadcast into multiplication, which rounds
+        # otherwise. The select makes the divisor as batched as the total.
+        by = lax.full_like(result, divisor)
+        result = _flush(_first(result) / lax.optimization_barrier(lax.select(result == 0, by, by)))
+    return result.astype(dtype)
+
+
+def _plus(partial: Array, term: Array) -> Array:
+    return _flush(partial + _flush(term))
+
+
+def _first(x: Array) -> Array:
+    """`0.0 + x`, which XLA would simplify to `x`."""
+    return _flush(x, signed=False)
+
+
+def _flush(x: Array, signed: bool = True) -> Array:
+    x = x.astype(_dtypes.accumulator(x.dtype))
+    if _dtypes.is_complex(x.dtype):
+        return lax.complex(_flush(x.real, signed), _flush(x.imag, signed))
+    return jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, jnp.copysign(0, x) if signed else 0, x)
+
+
+def _total(stacked: Array, *, divisor: int) -> Array:
+    if len(stacked) <= _UNROLL:
+        return add(list(stacked), divisor)
+    result = lax.fori_loop(1, len(stacked), lambda i, s: _plus(s, stacked[i]), _first(stacked[0]))
+    return (result if divisor == 1 else add([result], divisor)).astype(stacked.dtype)
+
+
+def _copies(x: Array, *, count: int) -> Array:
+    return lax.broadcast(x, (count,))
+
+
+def _reshaped(aval: Any, shape: tuple[int, ...], spec: tuple[Any, ...]) -> Any:
+    sharding = aval.sharding.update(spec=aval.sharding.spec.update(partitions=spec))
+    return aval.update(shape=shape, sharding=sharding)
+
+
+def _total_transpose(cotangent: Array, x: Any, *, divisor: int) -> list[Array]:
+    share = cotangent if divisor == 1 else total(cotangent[None], divisor)
+    return [copies(share, x.aval.shape[0])]
+
+
+_total_p, _copies_p = Primitive("ordered_total"), Primitive("ordered_copies")
+_total_p.def_abstract_eval(lambda x, *, divisor: _reshaped(x, x.shape[1:], x.sharding.spec[1:]))
+_copies_p.def_abstract_eval(
+    lambda x, *, count: _reshaped(x, (count, *x.shape), (None, *x.sharding.spec))
+)
+ad.deflinear2(_total_p, _total_transpose)
+ad.deflinear2(_copies_p, lambda cotangent, _, *, count: [total(cotangent)])
+batching.primitive_batchers[_total_p] = lambda xs, dims, *, divisor: (
+    total(jnp.moveaxis(xs[0], dims[0], 1), divisor),
+    0,
+)
+batching.primitive_batchers[_copies_p] = lambda xs, dims, *, count: (
+    copies(xs[0], count),
+    dims[0] + 1,
+)
+for _primitive, _f in ((_total_p, _total), (_copies_p, _copies)):
+    _primitive.def_impl(_f)
+    mlir.register_lowering(_primitive, mlir.lower_fun(_f, multiple_results=False))

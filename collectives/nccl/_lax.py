@@ -1,0 +1,55 @@
+"""Describe the collectives of `jax.lax` in our terms."""
+
+from typing import Any
+
+from collectives._description import Collective, Kind, Mesh
+from collectives._options import Options
+
+_KINDS: dict[str, Kind] = {
+    "psum": "psum",
+    "psum_invariant": "psum",
+    "unreduced_psum": "psum",
+    "pmax": "pmax",
+    "pmin": "pmin",
+    "all_gather": "all_gather",
+    "all_gather_invariant": "all_gather",
+    "all_gather_reduced": "all_gather",
+    "reduce_scatter": "reduce_scatter",
+    "unreduced_reduce_scatter": "reduce_scatter",
+    "all_to_all": "all_to_all",
+    "pbroadcast": "collective_broadcast",
+    "ppermute": "ppermute",
+}
+#: These name an axis, and send nothing.
+SILENT = ("axis_index", "pvary", "preduced", "vary_unreduced_cast", "reduced_vary_cast")
+
+
+def named_axes(eqn: Any, mesh: Mesh) -> tuple[Any, ...]:
+    """The mesh axes that an equation's parameters name."""
+    named = eqn.params.get("axis_name", eqn.params.get("axes", ()))
+    axes = named if isinstance(named, tuple | list | frozenset) else (named,)
+    return tuple(axis for axis in axes if axis in [name for name, _ in mesh])
+
+
+def describe(eqn: Any, mesh: Mesh) -> Collective | None:
+    """The call that this equation makes, if it is of a known kind."""
+    kind, params, axes = _KINDS.get(eqn.primitive.name), eqn.params, named_axes(eqn, mesh)
+    if kind is None:
+        return None
+    if kind == "ppermute":  # Unlike the others, it counts ranks in the mesh's order of axes.
+        axes = tuple(axis for axis, _ in mesh if axis in axes)
+    groups = params.get("axis_index_groups")
+    return Collective(
+        kind,
+        axes,
+        tuple(dict(mesh)[axis] for axis in axes),
+        Options(lowering="native"),
+        typed=frozenset(),
+        groups=groups and tuple(map(tuple, groups)),
+        split=params.get("scatter_dimension", params.get("split_axis")),
+        concat=params.get("all_gather_dimension", params.get("concat_axis")),
+        # An untiled exchange is a tiled one between two reshapes.
+        tiled=kind == "all_to_all" or params.get("tiled", False),
+        source=params.get("source"),
+        perm=params.get("perm"),
+    )

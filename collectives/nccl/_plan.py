@@ -1,0 +1,143 @@
+"""`plan`, and what a plan can do."""
+
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from collectives.nccl import _c, _cost, _execute, _report
+from collectives.nccl._call import Call, Site
+from collectives.nccl._mapping import Mapper
+from collectives.nccl._steps import as_bytes
+from collectives.nccl._trace import Unseen, trace
+from collectives.nccl.schedules import Network
+
+
+def plan(f: Callable[..., Any], *args: Any, nccl_version: tuple[int, int] = (2, 28)) -> "Plan":
+    """The NCCL calls that `f(*args)` asks of XLA on GPUs, in order. `f` is only traced.
+
+    Args:
+        args: Arrays, `jax.ShapeDtypeStruct`s, or anything else that `f` takes.
+        nccl_version: Before 2.28, an all-to-all is a group of sends and receives.
+
+    Example:
+        >>> import collectives
+        >>> mesh = jax.sharding.AbstractMesh((64,), ("i",))
+        >>> f = jax.shard_map(lambda x: collectives.psum(x, "i"), mesh=mesh, in_specs=jax.P("i"),
+        ...                   out_specs=jax.P())
+        >>> (call,) = plan(f, jax.ShapeDtypeStruct((64, 1000), "float32"))
+        >>> call.function, call.count, call.datatype, call.reduction
+        ('ncclAllReduce', 1000, 'ncclFloat32', 'ncclSum')
+    """
+    if not callable(f):
+        raise TypeError(
+            f"plan: f={f!r} is not a function.\nPass it uncalled, and then its arguments."
+        )
+    if not isinstance(nccl_version, tuple) or not all(isinstance(n, int) for n in nccl_version):
+        raise TypeError(
+            f"plan: nccl_version={nccl_version!r} is not a version.\nPass one as (2, 28)."
+        )
+    sites, unseen = trace(f, args)
+    return Plan(tuple(sites), tuple(unseen), False, nccl_version)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """A sequence of `Call`s. Printed, it is a table."""
+
+    #: The program's collectives, one for each array.
+    sites: tuple[Site, ...]
+    #: Whatever communication the calls leave out, or do not count.
+    unseen: tuple[Unseen, ...]
+    is_direct: bool
+    nccl_version: tuple[int, ...]
+
+    @functools.cached_property
+    def calls(self) -> tuple[Call, ...]:
+        return tuple(
+            call
+            for site in self.sites
+            for call in Mapper(site, self.is_direct, self.nccl_version).calls(
+                site._op, site.shape, site.dtype
+            )
+        )
+
+    def __iter__(self) -> Iterator[Call]:
+        return iter(self.calls)
+
+    def __len__(self) -> int:
+        return len(self.calls)
+
+    def __getitem__(self, index: int) -> Call:
+        return self.calls[index]
+
+    def direct(self) -> "Plan":
+        """The best direct mapping of the same collectives, for a backend that is not XLA."""
+        return dataclasses.replace(self, is_direct=True)
+
+    @property
+    def nbytes(self) -> int:
+        """The sum of the calls' `nbytes`, each as often as it runs."""
+        return self._total(lambda call: call.nbytes)
+
+    @property
+    def bus_bytes(self) -> float:
+        """The sum of the calls' `bus_bytes`, each as often as it runs."""
+        return self._total(lambda call: call.bus_bytes)
+
+    def estimate(self, network: Network | None = None) -> float:
+        """An estimate in seconds of all calls, one after another, without their local steps."""
+        return self._total(functools.partial(_cost.seconds, network=network or Network()))
+
+    def execute(self, *operands: ArrayLike) -> list[np.ndarray]:
+        """Simulate the calls once, on bytes. A plan holds no computation between its sites.
+
+        Args:
+            operands: For each of `sites`, the operands of all devices, stacked.
+
+        Returns:
+            For each site, the results of all devices, stacked. Padding holds anything.
+        """
+        if len(operands) != len(self.sites):
+            raise ValueError(
+                f"Plan.execute: got {len(operands)} operands for {len(self.sites)} sites.\n"
+                "Pass one for each of plan.sites."
+            )
+        buffers = {}
+        for site, x in zip(self.sites, map(np.asarray, operands), strict=True):
+            shape = (math.prod(size for _, size in site._mesh), *site.shape)
+            if (x.shape, x.dtype) != (shape, site.dtype):
+                raise ValueError(
+                    f"Plan.execute: the operand of {site} is {x.dtype} of shape {x.shape}.\n"
+                    f"Pass {site.dtype} of shape {shape}: a row for each device."
+                )
+            buffers[site] = list(as_bytes(x).reshape(len(x), -1))
+        for call in self.calls:
+            buffers[call.site] = _execute.run(call, buffers[call.site])
+        return [
+            np.stack(rows).view(site.dtype).reshape(len(rows), *site.result_shape)
+            for site, rows in buffers.items()
+        ]
+
+    def to_c(self, name: str = "run_plan") -> str:
+        """A C file that defines the function `name`, which does what `execute` does, with NCCL."""
+        return _c.source(self.calls, self.unseen, name)
+
+    def to_json(self, network: Network | None = None) -> str:
+        """Everything in the table, with each communicator's groups, colours and keys."""
+        return json.dumps(_report.record(self, network or Network()))
+
+    def table(self, network: Network | None = None) -> str:
+        """What `str` gives, with times estimated for this network."""
+        return _report.table(self, network or Network())
+
+    def __repr__(self) -> str:
+        return self.table()
+
+    def _total(self, amount: Callable[[Call], Any]) -> Any:
+        return sum(amount(call) * (call.site.repeats or 1) for call in self.calls)

@@ -1,0 +1,177 @@
+"""How collectives cross links, step by step, and an estimate of how long that takes.
+
+These are the textbook forms of NCCL's algorithms: one ring or one tree, with no channels.
+
+    >>> ring = ring_all_reduce(4)
+    >>> len(ring.steps), ring.link_bytes(1000)[0, 1]
+    (6, 6000)
+    >>> ring.run(np.arange(16).reshape(4, 4))[2]
+    array([24, 28, 32, 36])
+"""
+
+import collections
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+__all__ = [
+    "Network",
+    "Schedule",
+    "Sends",
+    "pairwise_all_to_all",
+    "ring_all_gather",
+    "ring_all_reduce",
+    "ring_broadcast",
+    "ring_reduce",
+    "ring_reduce_scatter",
+    "tree_all_reduce",
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """Nodes of consecutive devices. Each device has one link within its node and one out of it.
+
+    The defaults are assumptions, in the range of NVLink and 400 Gb/s InfiniBand. Latencies are
+    seconds a step, and bandwidths are bytes a second in each direction.
+    """
+
+    devices_per_node: int = 8
+    latency_within: float = 1e-6
+    bandwidth_within: float = 450e9
+    latency_between: float = 5e-6
+    bandwidth_between: float = 50e9
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not (value >= 0 if name.startswith("latency") else value > 0):
+                raise ValueError(f"Network: {name}={value} is out of range.\nPass a positive one.")
+
+
+class Sends(NamedTuple):
+    """The messages of one step, which travel at once. Each array has an entry for each."""
+
+    source: np.ndarray
+    target: np.ndarray
+    chunk: np.ndarray
+    #: Whether the target adds the chunk to its own, rather than replacing that.
+    add: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Every rank has a buffer of `chunks` chunks, and a message carries one to the same place."""
+
+    ranks: int
+    chunks: int
+    steps: tuple[Sends, ...]
+
+    def run(self, buffers: ArrayLike) -> np.ndarray:
+        """The buffers, of shape (ranks, chunks, ...), after all steps."""
+        held = np.array(buffers)
+        if held.shape[:2] != (self.ranks, self.chunks):
+            raise ValueError(
+                f"Schedule.run: buffers has shape {held.shape}.\n"
+                f"Pass ({self.ranks}, {self.chunks}, ...): ranks, then chunks."
+            )
+        for source, target, chunk, add in self.steps:
+            if add:
+                np.add.at(held, (target, chunk), held[source, chunk])
+            else:
+                held[target, chunk] = held[source, chunk]
+        return held
+
+    def link_bytes(self, chunk_bytes: ArrayLike) -> dict[tuple[int, int], Any]:
+        """The bytes from each rank to each other, given those of a chunk, or of each chunk."""
+        sizes, links = np.broadcast_to(chunk_bytes, self.chunks), collections.Counter[Any]()
+        for source, target, chunk, _ in self.steps:
+            for a, b, size in zip(source, target, sizes[chunk].tolist(), strict=True):
+                links[int(a), int(b)] += size
+        return dict(links)
+
+    def seconds(
+        self, chunk_bytes: ArrayLike, network: Network, devices: Iterable[int] | None = None
+    ) -> float:
+        """An estimate: each step takes as long as its busiest link. `devices` places the ranks."""
+        sizes, total = np.broadcast_to(chunk_bytes, self.chunks), 0.0
+        nodes = np.array(list(devices or range(self.ranks))) // network.devices_per_node
+        for source, target, chunk, _ in self.steps:
+            far, times = nodes[source] != nodes[target], [0.0]
+            for chosen, latency, bandwidth in (
+                (~far & (source != target), network.latency_within, network.bandwidth_within),
+                (far, network.latency_between, network.bandwidth_between),
+            ):
+                if chosen.any():
+                    loads = (
+                        np.bincount(end[chosen], sizes[chunk[chosen]]) for end in (source, target)
+                    )
+                    times.append(latency + max(load.max() for load in loads) / bandwidth)
+            total += max(times)
+        return float(total)
+
+
+def ring_reduce_scatter(ranks: int) -> Schedule:
+    """Chunk `i` goes once round the ring, gathering terms, and ends on rank `i`."""
+    return Schedule(ranks, ranks, _round_the_ring(ranks, start=1, add=True))
+
+
+def ring_all_gather(ranks: int) -> Schedule:
+    """Chunk `i` starts on rank `i`, and goes once round the ring."""
+    return Schedule(ranks, ranks, _round_the_ring(ranks, start=0, add=False))
+
+
+def ring_all_reduce(ranks: int) -> Schedule:
+    """A reduce-scatter and then a gather."""
+    return Schedule(ranks, ranks, ring_reduce_scatter(ranks).steps + ring_all_gather(ranks).steps)
+
+
+def ring_broadcast(ranks: int, root: int = 0, chunks: int = 1) -> Schedule:
+    """Chunks follow each other from the root along the ring."""
+    if not 0 <= root < ranks:
+        raise ValueError(f"root={root} is no rank.\nPass 0 to {ranks - 1}.")
+    order = (root + np.arange(ranks)) % ranks
+    return Schedule(ranks, chunks, _outwards(order[:-1], order[1:], np.arange(ranks - 1), chunks))
+
+
+def ring_reduce(ranks: int, root: int = 0, chunks: int = 1) -> Schedule:
+    """A broadcast backwards, adding on the way."""
+    return Schedule(ranks, chunks, _backwards(ring_broadcast(ranks, root, chunks).steps))
+
+
+def tree_all_reduce(ranks: int, chunks: int = 1) -> Schedule:
+    """Add up a binary tree to rank 0, and broadcast down it: few steps, on busier links."""
+    children = np.arange(1, ranks)
+    depths = np.array([(rank + 1).bit_length() - 2 for rank in range(1, ranks)], int)
+    down = _outwards((children - 1) // 2, children, depths, chunks)
+    return Schedule(ranks, chunks, _backwards(down) + down)
+
+
+def pairwise_all_to_all(ranks: int) -> Schedule:
+    """Chunk `i * ranks + j` goes from rank `i` to rank `j`, in step `j - i`."""
+    each = np.arange(ranks)
+    targets = [(each + step) % ranks for step in range(1, ranks)]
+    return Schedule(
+        ranks, ranks**2, tuple(Sends(each, t, each * ranks + t, False) for t in targets)
+    )
+
+
+def _round_the_ring(ranks: int, start: int, add: bool) -> tuple[Sends, ...]:
+    each = np.arange(ranks)
+    following = (each + 1) % ranks
+    return tuple(Sends(each, following, (each - start - t) % ranks, add) for t in range(ranks - 1))
+
+
+def _outwards(source: Any, target: Any, depth: Any, chunks: int) -> tuple[Sends, ...]:
+    """A pipeline, in which an edge at depth `d` carries chunk `c` in step `d + c`."""
+    steps = []
+    for step in range(depth.max() + chunks if len(depth) else 0):
+        busy = (depth <= step) & (step < depth + chunks)
+        steps.append(Sends(source[busy], target[busy], step - depth[busy], False))
+    return tuple(steps)
+
+
+def _backwards(steps: tuple[Sends, ...]) -> tuple[Sends, ...]:
+    return tuple(Sends(step.target, step.source, step.chunk, True) for step in reversed(steps))

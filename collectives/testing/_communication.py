@@ -1,0 +1,49 @@
+"""Pin what a function sends, so that a stray collective fails a test."""
+
+import collections
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from collectives import nccl
+from collectives.nccl._mapping import NAMES
+
+
+def assert_communication(
+    f: Callable[..., Any],
+    *args: Any,
+    counts: Mapping[str, int] | None = None,
+    max_bytes: int | None = None,
+    allow_unseen: bool = False,
+) -> nccl.Plan:
+    """Assert what `f(*args)` asks of XLA, by its NCCL plan, which is returned. `f` is only traced.
+
+    Args:
+        counts: How often each collective runs, such as `{"psum": 2}`: once for each array and each
+            trip of a `scan`, and ours or `jax.lax`'s alike. Any that is left out must not run.
+        max_bytes: A limit on the plan's `nbytes`.
+        allow_unseen: Pass even if there may be communication that the plan cannot see or count.
+    """
+    __tracebackhide__ = True
+    if counts is None and max_bytes is None:
+        raise TypeError(
+            "assert_communication: there is nothing to assert.\nPass counts or max_bytes."
+        )
+    if unknown := set(counts or ()) - set(NAMES):
+        raise ValueError(
+            f"assert_communication: counts names {sorted(unknown)}.\nUse {', '.join(NAMES)}."
+        )
+    plan, found = nccl.plan(f, *args), collections.Counter[str]()
+    for site in plan.sites:
+        found[site._op.kind] += site.repeats or 1
+    problems = [
+        f"{name} runs {found[name]} times, and should run {counts.get(name, 0)}."
+        for name in NAMES
+        if counts is not None and found[name] != counts.get(name, 0)
+    ]
+    if max_bytes is not None and plan.nbytes > max_bytes:
+        problems.append(f"The calls take {plan.nbytes} bytes, and max_bytes={max_bytes}.")
+    if plan.unseen and not allow_unseen:
+        problems.append("Some communication is not counted. Pass allow_unseen=True to accept that.")
+    if problems:
+        raise AssertionError("\n".join([*problems, "", str(plan)]))
+    return plan

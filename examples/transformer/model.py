@@ -1,0 +1,85 @@
+"""A decoder in `shard.nn`. One body serves every device count and every layout."""
+
+import functools
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec as P
+
+import shard
+from examples.transformer.weights import Shape, Splitter
+from shard import nn
+
+
+class Model:
+    def __init__(self, checkpoint, devices, layout, sequence_parallel):
+        mesh = jax.make_mesh((devices,), ("tp",))
+        self.shape, self.layout = Shape.of(checkpoint.config), layout
+        splitter = Splitter(mesh, self.shape, checkpoint.tensors)
+        self.head_dim, self.scatter = splitter.head_dim, "S" if sequence_parallel else None
+        self.ends = splitter.ends()
+        self.blocks = [getattr(splitter, self.shape.family)(i) for i in range(self.shape.layers)]
+
+        def mapped(f, weights, into, out_of):
+            specs = jax.tree.map(lambda w: w.sharding.spec, weights)
+            return shard.shard_map(f, mesh, (specs, into), out_of)
+
+        between = P(*("tp" if letter == self.scatter else None for letter in layout))
+        self._embed = mapped(self.embed, self.ends, P(), between)
+        self._block = mapped(self.block, self.blocks[0], between, between)
+        self._predict = mapped(self.predict, self.ends, between, (P(None, None, "tp"), P()))
+
+    def __call__(self, tokens):
+        """For tokens of (batch, sequence): the logits, and the likeliest token after each."""
+        x = self._embed(self.ends, tokens)
+        for weights in self.blocks:
+            x = self._block(weights, x).block_until_ready()
+        return self._predict(self.ends, x)
+
+    def embed(self, ends, tokens):
+        ids = nn.relayout(tokens, "BS", self.layout.replace("H", ""))
+        x = nn.embedding(ids, ends["table"], layout=self.layout, scatter=self.scatter)
+        if "positions" in ends:
+            x += nn.relayout(ends["positions"][None, : tokens.shape[1]], "BSH", self.layout)
+        return x
+
+    def block(self, w, x):
+        normed = self.norm(x, w["norms"][0])
+        x += self.attention(w, normed)
+        # Falcon has one norm, and runs its attention and its MLP side by side.
+        return x + self.mlp(w, self.norm(x, w["norms"][1]) if w["norms"][1:] else normed)
+
+    def attention(self, w, x):
+        q, k, v = nn.linear(x, w["qkv"], w.get("qkv_bias"), layout=self.layout)
+        q, k = map(self.rotate, (q, k)) if self.shape.theta else (q, k)
+        mixed = nn.attention(q, k, v, layout=self.layout, head_dim=self.head_dim, causal=True)
+        return nn.linear(
+            mixed, w["out"], w.get("out_bias"), layout=self.layout, scatter=self.scatter
+        )
+
+    def mlp(self, w, x):
+        gelu = functools.partial(jax.nn.gelu, approximate=self.shape.family == "gpt2")
+        first, *gated = nn.linear(x, w["up"], w.get("up_bias"), layout=self.layout)
+        h = first.map(jax.nn.silu) * gated[0] if gated else first.map(gelu)
+        return nn.linear(h, w["down"], w.get("down_bias"), layout=self.layout, scatter=self.scatter)
+
+    def predict(self, ends, x):
+        head = ends.get("head", ends["table"]).T
+        logits = nn.linear(self.norm(x, ends["norm"]), head, layout=self.layout)
+        logits = nn.relayout(logits, self.layout, "BSH")
+        return logits, shard.argmax(logits, -1)
+
+    def norm(self, x, parameters):
+        norm = nn.rms_norm if self.shape.family == "llama" else nn.layer_norm
+        return norm(x, *parameters, eps=self.shape.eps, axis=self.layout.index("H"))
+
+    def rotate(self, x):
+        """The rotary embedding, which pairs each feature of a head with the one half a head on."""
+        x = nn.relayout(x, self.layout, "BSH")
+        (batch, length, _), half = x.shape, self.head_dim // 2
+        angles = np.arange(length)[:, None, None] * self.shape.theta ** (-np.arange(half) / half)
+        cos, sin = np.float32(np.cos(angles)), np.float32(np.sin(angles))
+        heads = x.reshape(batch, length, -1, self.head_dim)
+        partners = heads[..., np.roll(np.arange(self.head_dim), half)]
+        turned = heads * np.concatenate([cos, cos], -1) + partners * np.concatenate([-sin, sin], -1)
+        return nn.relayout(turned.reshape(batch, length, -1), "BSH", self.layout)

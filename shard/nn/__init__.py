@@ -1,0 +1,31 @@
+"""Tensor and sequence parallelism that gives the one-device answer, in any activation layout.
+
+Each function takes blocks or plain arrays, and reads what to communicate from how they are split.
+So a model written with them also runs outside any map, on one device.
+"""
+
+from shard.nn._attention import attention
+from shard.nn._backend import Pallas, set_norm_backend
+from shard.nn._dropout import dropout
+from shard.nn._fused import unfuse
+from shard.nn._layouts import flatten_tokens, relayout
+from shard.nn._linear import embedding, linear
+from shard.nn._loss import cross_entropy, weighted_mean
+from shard.nn._norm import NormStats, layer_norm, rms_norm
+
+__all__ = [
+    "NormStats",
+    "Pallas",
+    "attention",
+    "cross_entropy",
+    "dropout",
+    "embedding",
+    "flatten_tokens",
+    "layer_norm",
+    "linear",
+    "relayout",
+    "rms_norm",
+    "set_norm_backend",
+    "unfuse",
+    "weighted_mean",
+]

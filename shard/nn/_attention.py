@@ -1,0 +1,163 @@
+"""Attention over whole heads, however many each rank has."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from shard import _collectives, _elementwise, _padded, _shapes
+from shard._padded import Padded
+from shard._partition import integer
+from shard._reduce import inexact, wide
+from shard._split import Split
+from shard.nn import _layouts
+
+_CALLER = "shard.nn.attention"
+_BATCH, _SEQUENCE, _HEADS = range(3)
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    layout: str,
+    head_dim: int,
+    causal: bool = False,
+    mask: Any = None,
+    scale: float | None = None,
+) -> Any:
+    """Scaled dot-product attention. The result is shaped and split as `q` is.
+
+    H holds the heads end to end, and may be split between heads: a rank may have none. With fewer
+    key-value heads than query heads, each serves a run of query heads. Nothing is sent if a rank
+    has the key-value heads that its queries use: so if `k` and `v` are whole, or split in step with
+    `q`. Otherwise they are gathered, as they are if S is split.
+
+    Args:
+        q, k, v: Activations in `layout`, a permutation of "BSH".
+        causal: Hide later keys from each query. Queries and keys must be equally many.
+        mask: True where a query may see a key: (queries, keys) or (batch, queries, keys), in any
+            layout. A query that sees no key gives zeros.
+        scale: By default, `head_dim ** -0.5`.
+    """
+    _layouts.check(_CALLER, layout, None, needs="BSH")
+    head_dim = integer(_CALLER, "head_dim", head_dim)
+    q, k, v = (_heads(name, x, layout, head_dim) for name, x in zip("qkv", (q, k, v), strict=True))
+    _check_shapes(q, k, v, causal)
+    group = q.global_shape[_HEADS] // k.global_shape[_HEADS]
+    dtype = inexact(jnp.result_type(q.dtype, k.dtype, v.dtype))
+    keys, values = (_for_queries(q, x, group).astype(dtype) for x in (k, v))
+
+    # Padding is zeros from here on, so it computes finite values that nothing reads.
+    batch, length, heads, _ = q.data.shape
+    runs = keys.shape[_HEADS]
+    queries = q.filled(0).astype(dtype).reshape(batch, length, runs, heads // runs, head_dim)
+    logits = jnp.einsum("bqhgd,bkhd->bhgqk", queries, keys, preferred_element_type=wide(dtype))
+    logits *= head_dim**-0.5 if scale is None else scale
+    weights = jax.nn.softmax(logits, where=_visible(q, keys.shape[_SEQUENCE], causal, mask))
+    mixed = jnp.einsum(
+        "bhgqk,bkhd->bqhgd", weights.astype(dtype), values, preferred_element_type=wide(dtype)
+    )
+    result = type(q)(
+        _padded.fill(mixed.astype(dtype).reshape(q.data.shape), q._splits, 0), q._splits
+    )
+    return _layouts.relayout(_shapes.reshape(result, [*q.shape[:_HEADS], -1]), "BSH", layout)
+
+
+def _heads(name: str, x: Any, layout: str, head_dim: int) -> Any:
+    """`x` as (batch, sequence, heads, head_dim)."""
+    _layouts.check(_CALLER, layout, _padded.view(x))
+    b = _padded.view(_layouts.relayout(x, layout, "BSH"))
+    split = b._splits[_HEADS] and _padded.static(_CALLER, b._splits[_HEADS])
+    lengths = split.partition.lengths if split else b.data.shape[_HEADS:]
+    if head_dim < 1 or not sum(lengths) or sum(lengths) % head_dim:
+        raise ValueError(
+            f"{_CALLER}: head_dim={head_dim} does not divide {name}, which has length "
+            f"{sum(lengths)} along H.\nCheck head_dim and layout={layout!r}."
+        )
+    if any(length % head_dim for length in lengths):
+        raise ValueError(
+            f"{_CALLER}: {name} has {split}, which cuts through heads of {head_dim}.\n"
+            f"Split its weight with shard.Chunks(multiple_of={head_dim})."
+        )
+    return _padded.view(_shapes.reshape(b, [*b.shape[:_HEADS], sum(lengths) // head_dim, head_dim]))
+
+
+def _check_shapes(q: Any, k: Any, v: Any, causal: bool) -> None:
+    ours, theirs = q.global_shape, k.global_shape
+    if theirs != v.global_shape or ours[_BATCH] != theirs[_BATCH] or ours[_HEADS] % theirs[_HEADS]:
+        raise ValueError(
+            f"{_CALLER}: as (batch, sequence, heads, head_dim), q is {ours}, k is {theirs} and v "
+            f"is {v.global_shape}.\nPass k and v of one shape, with the batch of q, and heads "
+            "whose number divides that of q."
+        )
+    if causal and ours[_SEQUENCE] != theirs[_SEQUENCE]:
+        raise ValueError(
+            f"{_CALLER}: causal=True does not say how {ours[_SEQUENCE]} queries line up with "
+            f"{theirs[_SEQUENCE]} keys.\nPass a mask instead."
+        )
+
+
+def _for_queries(q: Padded, kv: Padded, group: int) -> jax.Array:
+    """The whole sequence of the heads that this rank's queries use, each for an equal run."""
+    ours, theirs = q._splits[_HEADS], kv._splits[_HEADS]
+    missing = [kv._splits[_SEQUENCE] and _padded.static(_CALLER, kv._splits[_SEQUENCE])]
+    if not _covers(theirs, ours, group):
+        missing.append(theirs)
+    if not q._splits[_BATCH]:
+        missing.append(kv._splits[_BATCH])
+    axes = _padded.axes_of(missing)
+    invariant = not set(axes) <= set(_padded.axes_of(q._splits))
+    kv = _padded.view(_collectives.gather_over(kv, axes, invariant))
+
+    batch = _elementwise.common_split(_CALLER, [q._splits[_BATCH], kv._splits[_BATCH]], [q, kv])
+    splits = (batch, *kv._splits[1:])
+    data = _padded.fill(_elementwise.align(_CALLER, kv, splits, [q]), splits, 0)
+    theirs = splits[_HEADS]
+    if not ours or data.shape[_HEADS] == 1 or _in_step(theirs, ours, group):
+        return data
+    used = (ours.offset() + lax.iota(np.int32, ours.capacity)) // group - kv.offset(_HEADS)
+    return _padded.fill(jnp.take(data, used, _HEADS, mode="clip"), q._splits, 0, [_HEADS])
+
+
+def _covers(kv: Any, q: Any, group: int) -> bool:
+    """Whether each rank has the key-value heads that its query heads use."""
+    if kv is None or q is None or kv.axes != q.axes:
+        return kv is None
+    first, count = np.array([q.partition.offsets, q.partition.lengths])
+    start, length = group * np.array([kv.partition.offsets, kv.partition.lengths])
+    return bool(np.all((count == 0) | ((start <= first) & (first + count <= start + length))))
+
+
+def _in_step(kv: Any, q: Any, group: int) -> bool:
+    return isinstance(kv, Split) and q.partition.lengths == tuple(
+        group * length for length in kv.partition.lengths
+    )
+
+
+def _visible(q: Padded, keys: int, causal: bool, mask: Any) -> jax.Array | None:
+    """Broadcasts to (batch, heads, group, queries, keys)."""
+    visible = None
+    if mask is not None:
+        b, full = _padded.view(mask), (*q.global_shape[:_HEADS], keys)
+        fits = all(n in (1, m) for n, m in zip(b.global_shape[::-1], full[::-1], strict=False))
+        if b.dtype != np.bool_ or b.ndim not in (2, 3) or not fits:
+            raise ValueError(
+                f"{_CALLER}: mask is {b.dtype} of shape {b.global_shape}.\n"
+                f"Pass bools of shape {full[1:]} or {full}."
+            )
+        b = _padded.view(_shapes.index(b, None)) if b.ndim == 2 else b
+        splits = (*q._splits[:_HEADS], None)
+        if any(own and own != split for own, split in zip(b._splits, splits, strict=True)):
+            raise ValueError(
+                f"{_CALLER}: the mask {mask!r} is not split as the queries are.\nPass it whole."
+            )
+        visible = _elementwise.align(_CALLER, b, splits, [q])[:, None, None]
+    if causal:
+        position = q.offset(_SEQUENCE) + lax.iota(np.int32, q.data.shape[_SEQUENCE])
+        earlier = lax.iota(np.int32, keys) <= position[:, None]
+        visible = earlier if visible is None else visible & earlier
+    return visible

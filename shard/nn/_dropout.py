@@ -1,0 +1,90 @@
+"""Dropout whose mask depends on an element's place in the whole array, and on nothing else."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.random import threefry2x32_p
+
+import collectives
+from shard import _padded
+from shard._padded import Padded
+from shard._reduce import wide
+from shard._split import show
+from shard.nn import _layouts
+
+_CALLER = "shard.nn.dropout"
+
+
+def dropout(key: jax.Array, x: Any, rate: float, *, layout: str | None = None) -> Any:
+    """Zero each element with probability `rate`, and divide the rest by `1 - rate`.
+
+    The mask is the same on any mesh and partition, and each rank draws only its own part. With
+    JAX's default keys it is `jax.random.bernoulli(key, 1 - rate, shape)`, up to 2**32 elements.
+
+    Args:
+        key: One key, the same on all ranks.
+        layout: Name it, and the mask is also the same in every layout: that of "BSH".
+
+    Example:
+        >>> print(dropout(jax.random.key(0), jnp.ones(6), 0.5))
+        [0. 0. 2. 2. 0. 2.]
+    """
+    b = _padded.view(x)
+    if not isinstance(rate, numbers.Real) or not 0 <= float(rate) <= 1:
+        raise ValueError(
+            f"{_CALLER}: rate={rate!r} is not a probability.\nPass a Python float from 0 to 1."
+        )
+    if not jnp.issubdtype(b.dtype, jnp.inexact):
+        raise TypeError(f"{_CALLER}: x has dtype {b.dtype}.\nPass floats.")
+    order = list(range(b.ndim))
+    if layout is not None:
+        _layouts.check(_CALLER, layout, b)
+        order.sort(key=lambda dim: (layout[dim] == "H", layout[dim]))
+    words = _key_words(key, b)
+    if rate == 0:
+        return x
+    operands = jnp.broadcast_arrays(*words, *_counters(b, order))
+    varying = {axis for operand in operands for axis in jax.typeof(operand).mat.varying}
+    first, second = threefry2x32_p.bind(*collectives.pvary(operands, tuple(varying)))
+    # The top 23 bits make a uniform f32, which is compared with the probability.
+    keep = (first ^ second) >> 9 < np.uint32(math.ceil(np.float32(1 - rate) * 2**23))
+    scaled = b.data.astype(wide(b.dtype)) / float(1 - rate or 1)
+    return b._like(jnp.where(keep, scaled, 0).astype(b.dtype))
+
+
+def _key_words(key: Any, b: Padded) -> tuple[jax.Array, jax.Array]:
+    if getattr(key, "dtype", None) == np.uint32 and isinstance(key, jax.Array | np.ndarray):
+        key = jax.random.wrap_key_data(key)
+    is_key = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if not is_key or key.ndim:
+        raise TypeError(f"{_CALLER}: key={key!r} is not one key.\nPass jax.random.key(seed).")
+    if varying := jax.typeof(key).mat.varying & set(_padded.axes_of(b._splits)):
+        raise ValueError(
+            f"{_CALLER}: key varies over {show(tuple(varying))}, so the mask would depend on the "
+            "mesh.\nPass the same key on all ranks."
+        )
+    # Only Threefry can draw one element of an array alone, so any other kind of key seeds it.
+    threefry = str(jax.random.key_impl(key)) == "threefry2x32"
+    words = jax.random.key_data(key) if threefry else jax.random.bits(key, (2,), np.uint32)
+    return words[0], words[1]
+
+
+def _counters(b: Padded, order: list[int]) -> list[jax.Array]:
+    """Two words that number the elements: the low one counts as many dimensions as it can."""
+    words: list[Any] = [jnp.zeros(b.data.shape, np.uint32)] * 2
+    word, stride, span = 1, jnp.uint32(1), 1
+    for dim in reversed(order):
+        split, stored = b._splits[dim], b.data.shape[dim]
+        longest = b.global_shape[dim] or stored * collectives.axis_size(_padded.axes_of([split]))
+        if word and span * longest > 2**32:
+            word, stride = 0, jnp.uint32(1)
+        index = b.offset(dim).astype(np.uint32) + lax.iota(np.uint32, stored)
+        words[word] += _padded.along(index * stride, dim, b.ndim)
+        stride *= jnp.asarray(split.total() if split else stored).astype(np.uint32)
+        span *= longest
+    return words

@@ -1,0 +1,82 @@
+"""Take a fused weight apart, so that each part is split on its own."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import collectives
+from shard import _layout, _map, _padded, _split
+from shard._array import Array
+from shard._padded import Padded
+from shard._partition import Rule, integer
+from shard._transfer import overlaps, transfer
+
+_CALLER = "shard.nn.unfuse"
+
+
+def unfuse(
+    w: Any, parts: int | Sequence[int], axis: int = -1, *, split: Rule | None = None
+) -> tuple[Any, ...]:
+    """The parts of a fused weight, such as query, key and value. Pass them together to `linear`.
+
+    Split as one block, a fused weight would give the first ranks all the queries. Here each part
+    is split on its own, and ranks exchange only the columns that change hands. That is best done
+    once, at loading.
+
+    Args:
+        w: A `shard.Array`, a block or a plain array.
+        parts: The number of equal parts along `axis`, or their lengths.
+        split: The rule for each part, such as `Chunks(multiple_of=head_dim)`.
+
+    Example:
+        >>> columns = jax.NamedSharding(jax.make_mesh((2,), ("tp",)), jax.P(None, "tp"))
+        >>> gate, up = unfuse(shard.put(np.arange(6)[None], columns), 2)
+        >>> print(np.asarray(gate), np.asarray(up), up.splits)
+        [[0 1 2]] [[3 4 5]] {1: Sizes(sizes=(2, 1))}
+    """
+    if isinstance(w, Array):
+        parts = tuple(parts) if isinstance(parts, Sequence) else parts
+        return _on_arrays(w._layout, parts, axis, split)(w)
+    b = _padded.view(w)
+    dim = _padded.dimension(_CALLER, b, axis)
+    fused = b._splits[dim] and _padded.static(_CALLER, b._splits[dim])
+    lengths = _lengths(parts, fused.size if fused else b.data.shape[dim])
+    if not fused:
+        return tuple(map(b._like, lax.split(b.data, lengths, dim)))
+    starts = itertools.accumulate(lengths[:-1], initial=0)
+    return tuple(_part(b, dim, fused, *run, split) for run in zip(starts, lengths, strict=True))
+
+
+@functools.lru_cache(maxsize=64)
+def _on_arrays(layout: _layout.Layout, parts: Any, axis: int, split: Rule | None) -> Any:
+    body = functools.partial(unfuse, parts=parts, axis=axis, split=split)
+    return _map.shard_map(body, layout.mesh, layout.spec, layout.spec)
+
+
+def _lengths(parts: Any, total: int) -> list[int]:
+    if isinstance(parts, Sequence):
+        lengths = [integer(_CALLER, "parts", n) for n in parts]
+    else:
+        count = integer(_CALLER, "parts", parts)
+        lengths = [total // count for _ in range(count)]
+    if not lengths or sum(lengths) != total or min(lengths) < 0:
+        raise ValueError(
+            f"{_CALLER}: parts={parts} does not divide the length {total}.\n"
+            f"Pass a divisor of {total}, or lengths that add up to it."
+        )
+    return lengths
+
+
+def _part(b: Padded, dim: int, old: _split.Split, start: int, length: int, rule: Any) -> Any:
+    count = collectives.axis_size(old.axes)
+    new = _split.choose(f"{_CALLER}: a part", length, old.axes, count, rule)
+    wanted = zip(new.partition.offsets, new.partition.lengths, strict=True)
+    moves = overlaps(old.partition, [range(start + at, start + at + n) for at, n in wanted])
+    shape = [new.capacity if d == dim else n for d, n in enumerate(b.data.shape)]
+    data: jax.Array = transfer(b.data, old.axes, [dim], moves, jnp.zeros(shape, b.dtype))
+    return b._like(data, _padded.replace(b._splits, dim, new))

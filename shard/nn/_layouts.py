@@ -1,0 +1,78 @@
+"""Activation layouts: a letter for each dimension, such as "BSH" for batch, sequence and hidden."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from shard import _padded, _shapes
+
+
+def relayout(x: Any, source: str, target: str) -> Any:
+    """Transpose `x` from one layout to another. Splits move with their dimensions.
+
+    Example:
+        >>> relayout(jnp.zeros((5, 2, 8)), "SBH", "BSH").shape
+        (2, 5, 8)
+    """
+    caller, b = "shard.nn.relayout", _padded.view(x)
+    check(caller, source, b, argument="source")
+    if not isinstance(target, str) or sorted(target) != sorted(source):
+        raise ValueError(
+            f"{caller}: target={target!r} is not a permutation of source={source!r}.\n"
+            "Pass the same letters."
+        )
+    return _shapes.transpose(b, [source.index(letter) for letter in target])
+
+
+def flatten_tokens(x: Any, layout: str) -> tuple[Any, Callable[[Any], Any]]:
+    """`x` as a matrix with a row for each token, and the one function that undoes this.
+
+    Rows keep the order that `layout` gives them. `restore` knows that order: it takes a matrix
+    with the same rows and any number of columns back to `layout`.
+
+    Example:
+        >>> rows, restore = flatten_tokens(jnp.zeros((5, 2, 8)), "SBH")
+        >>> rows.shape, restore(rows[:, :3]).shape
+        ((10, 8), (5, 2, 3))
+    """
+    caller = "shard.nn.flatten_tokens"
+    check(caller, layout, _padded.view(x), needs="H")
+    hidden_last = layout.replace("H", "") + "H"
+    b = _padded.view(relayout(x, layout, hidden_last))
+    *tokens, hidden = b.global_shape
+    if any(b._splits[1:-1]) or None in tokens:
+        raise ValueError(
+            f"{caller}: in layout={layout!r}, the ranks' tokens of {x!r} are not runs of rows of "
+            "known length.\nUse relayout to put the split dimension first, or use x.map."
+        )
+    count = math.prod(tokens)  # type: ignore[arg-type]
+
+    def restore(rows: Any) -> Any:
+        matrix = _padded.view(rows)
+        if matrix.ndim != 2 or matrix.global_shape[0] != count:
+            raise ValueError(
+                f"{caller}: restore got shape {matrix.global_shape}.\n"
+                f"Pass a matrix of {count} rows."
+            )
+        whole = _shapes.reshape(matrix, [*tokens, matrix.global_shape[1]])
+        return relayout(whole, hidden_last, layout)
+
+    return _shapes.reshape(b, [count, hidden]), restore
+
+
+def check(
+    caller: str, layout: Any, b: _padded.Padded | None, needs: str = "", argument: str = "layout"
+) -> None:
+    """`layout` must name each dimension of `b` once, and have the letters in `needs`."""
+    letters = isinstance(layout, str) and all("A" <= letter <= "Z" for letter in layout)
+    if not letters or len(set(layout)) < len(layout) or not set(needs) <= set(layout):
+        among = f", with {' and '.join(needs)} among them" if needs else ""
+        raise ValueError(
+            f"{caller}: {argument}={layout!r} is not a layout that it can use.\n"
+            f"Pass distinct capital letters{among}, such as 'BSH'."
+        )
+    if b is not None and len(layout) != b.ndim:
+        raise ValueError(
+            f"{caller}: {argument}={layout!r} names {len(layout)} dimensions, but the shape is "
+            f"{b.global_shape}.\nPass a letter for each dimension."
+        )

@@ -1,0 +1,127 @@
+"""Layers that multiply by, or look up in, a split matrix."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+import collectives
+from shard import _collectives, _einsum, _padded, _sequence
+from shard._padded import Padded
+from shard._reduce import cast, wide
+from shard._split import Axes
+from shard.nn import _layouts
+
+
+def linear(x: Any, w: Any, bias: Any = None, *, layout: str, scatter: str | None = None) -> Any:
+    """`x @ w + bias` along the dimension H of `x`. The result has the same layout.
+
+    With `w` split by columns this is a column-parallel layer: the result is split along H, and
+    `x` is first gathered if it is split over the same axes. With `w` split by rows it is a
+    row-parallel layer: the ranks' products are added, in f32 at least, and then the bias is, once.
+
+    Args:
+        w: A matrix of (inputs, outputs). A tuple of them gives a tuple of results, and shares the
+            gather of `x` and the sum of its gradient.
+        bias: A vector, split or whole; for a tuple of matrices, a tuple.
+        scatter: Leave the sum of a row-parallel layer split along this letter. `"S"` is sequence
+            parallelism.
+
+    Example:
+        >>> def mlp(x, up, down):
+        ...     return linear(linear(x, up, layout="BSH"), down, layout="BSH", scatter="S")
+        >>> specs = jax.P(None, "tp"), jax.P(None, "tp"), jax.P("tp")
+        >>> f = shard.shard_map(mlp, jax.make_mesh((4,), ("tp",)), specs, jax.P(None, "tp"))
+        >>> f(np.ones((2, 7, 3)), np.ones((3, 13)), np.ones((13, 3)))
+        shard.Array(float32[2, 7, 3], dimension 1: 7 over 'tp' as 2,2,2,1, 12.5% padding)
+    """
+    caller, several = "shard.nn.linear", isinstance(w, tuple | list)
+    _layouts.check(caller, layout, _padded.view(x), needs="H")
+    dim = _scatter_dimension(caller, scatter, layout)
+    weights = [*map(_padded.view, w if several else [w])]
+    biases = [None] * len(weights) if bias is None else bias if several else [bias]
+    if not isinstance(biases, tuple | list) or len(biases) != len(weights):
+        raise ValueError(
+            f"{caller}: w has {len(weights)} matrices, and bias does not match.\n"
+            "Pass a tuple with a vector or None for each."
+        )
+    for matrix, vector in zip(weights, biases, strict=True):
+        _check_shapes(caller, _padded.view(x).global_shape[layout.index("H")], matrix, vector)
+
+    # As varying, `x` has its gradient summed once for all the matrices; after a gather, by a
+    # reduce-scatter. Only a matrix that every rank has whole needs it invariant.
+    columns = [_padded.axes_of(matrix._splits[1:]) for matrix in weights]
+    axes = tuple(dict.fromkeys(axis for each in columns for axis in each))
+    x = _collectives.gather_over(x, axes, invariant=any(each != axes for each in columns))
+    varying = _padded.view(x)._like(collectives.pvary(_padded.view(x).data, axes))
+
+    def project(matrix: Padded, vector: Any, split_over: Axes) -> Any:
+        operands = varying if split_over == axes else x, matrix._like(matrix.data)
+        dtype = jnp.result_type(*(v.dtype for v in (*operands, vector) if v is not None))
+        subscripts = f"{layout},Hf->{layout.replace('H', 'f')}"
+        y = _einsum.einsum(subscripts, *operands, preferred_element_type=wide(dtype))
+        inner = matrix._splits[0] or _padded.view(x)._splits[layout.index("H")]
+        y = _total(y, inner.axes if inner else (), dim)
+        if vector is not None:
+            y += cast(vector, y.dtype)[tuple(slice(None) if c == "H" else None for c in layout)]
+        return cast(y, dtype)
+
+    results = tuple(map(project, weights, biases, columns))
+    return results if several else results[0]
+
+
+def embedding(tokens: Any, table: Any, *, layout: str, scatter: str | None = None) -> Any:
+    """Look `tokens` up in a `table` of (vocabulary, hidden) that may be split along either.
+
+    A token that is negative or beyond the true vocabulary gives NaN.
+
+    Args:
+        tokens: Integers, with the dimensions of `layout` other than H, in that order.
+        layout: That of the result.
+        scatter: As for `linear`.
+    """
+    caller, b, ids = "shard.nn.embedding", _padded.view(table), _padded.view(tokens)
+    _layouts.check(caller, layout, None, needs="H")
+    dim = _scatter_dimension(caller, scatter, layout)
+    if b.ndim != 2 or not jnp.issubdtype(b.dtype, jnp.floating):
+        raise ValueError(
+            f"{caller}: table is {b.dtype} of shape {b.global_shape}.\n"
+            "Pass floats of shape (vocabulary, hidden)."
+        )
+    if ids.ndim != len(layout) - 1 or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ValueError(
+            f"{caller}: tokens is {ids.dtype} of shape {ids.global_shape}.\n"
+            f"For layout={layout!r}, pass integers with the dimensions {layout.replace('H', '')}."
+        )
+    tokens = _collectives.gather_over(tokens, _padded.axes_of(b._splits))
+    rows, axes = _sequence.own_rows(caller, b, tokens, 0, from_end=False)
+    return _total(_layouts.relayout(rows, layout.replace("H", "") + "H", layout), axes, dim)
+
+
+def _total(partial: Any, axes: Axes, scatter: int | None) -> Any:
+    if not axes:
+        return partial
+    if scatter is None:
+        return _collectives.psum(partial, axes)
+    return _collectives.reduce_scatter(partial, axes, scatter)
+
+
+def _scatter_dimension(caller: str, scatter: Any, layout: str) -> int | None:
+    if scatter not in (None, *layout):
+        raise ValueError(
+            f"{caller}: scatter={scatter!r} is no letter of layout={layout!r}.\n"
+            "Pass one, such as 'S', or None."
+        )
+    return None if scatter is None else layout.index(scatter)
+
+
+def _check_shapes(caller: str, hidden: int | None, w: Padded, bias: Any) -> None:
+    if w.ndim != 2 or w.global_shape[0] != hidden:
+        raise ValueError(
+            f"{caller}: w has shape {w.global_shape}, and x has length {hidden} along H.\n"
+            f"Check the layout, and pass a matrix of ({hidden}, outputs)."
+        )
+    if bias is not None and _padded.view(bias).global_shape != w.global_shape[1:]:
+        raise ValueError(
+            f"{caller}: bias has shape {_padded.view(bias).global_shape}, and w has "
+            f"{w.global_shape}.\nPass a vector of {w.global_shape[1]}."
+        )

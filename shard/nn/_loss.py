@@ -1,0 +1,93 @@
+"""Losses on a split vocabulary and on split tokens."""
+
+import numbers
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import collectives
+from shard import _collectives, _padded, _shapes
+from shard._elementwise import apply, where
+from shard._partition import integer
+from shard._reduce import Reduction, cast, inexact, wide
+
+
+def cross_entropy(
+    logits: Any,
+    labels: Any,
+    *,
+    label_smoothing: float = 0.0,
+    ignore_index: int | None = None,
+    axis: int = -1,
+) -> Any:
+    """Each token's loss, in f32 at least. Ranks exchange a few numbers a token, never the logits.
+
+    A label outside the true vocabulary gives NaN.
+
+    Args:
+        labels: Integers, shaped as `logits` is without the vocabulary.
+        label_smoothing: The share of the target that is spread evenly over the true vocabulary.
+        ignore_index: Tokens with this label get a loss and a gradient of zero.
+        axis: The dimension of the vocabulary.
+
+    Example:
+        >>> print(cross_entropy(jnp.zeros((3, 2)), jnp.array([1, -100, 2]), ignore_index=-100))
+        [0.6931472 0.              nan]
+    """
+    caller, b, ids = "shard.nn.cross_entropy", _padded.view(logits), _padded.view(labels)
+    dim = _padded.dimension(caller, b, axis)
+    expected = b.global_shape[:dim] + b.global_shape[dim + 1 :]
+    if ids.global_shape != expected or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ValueError(
+            f"{caller}: labels is {ids.dtype} of shape {ids.global_shape}, for logits of shape "
+            f"{b.global_shape} and axis={axis}.\nPass integers of shape {expected}."
+        )
+    if not isinstance(label_smoothing, numbers.Real) or not 0 <= float(label_smoothing) <= 1:
+        raise ValueError(
+            f"{caller}: label_smoothing={label_smoothing!r} is not a share.\n"
+            "Pass a Python float from 0 to 1."
+        )
+    over = Reduction.of(caller, b, dim, keepdims=True)
+    labels = _collectives.gather_over(labels, over.axes)
+    labels = cast(labels, jnp.promote_types(ids.dtype, np.int32))[(slice(None),) * dim + (None,)]
+    x, size = cast(logits, wide(inexact(b.dtype))), over.count()
+    counts: Any = True
+    if ignore_index is not None:
+        counts = labels != integer(caller, "ignore_index", ignore_index)
+        x = where(counts, x, 0)
+
+    x -= over.on(apply(lax.stop_gradient, x)).max()
+    words = _padded.along(b.offset(dim) + lax.iota(np.int32, b.data.shape[dim]), dim, b.ndim)
+    index = b._like(words, [split if d == dim else None for d, split in enumerate(b._splits)])
+    target = where(index == labels, x, 0)
+    if label_smoothing:
+        target = (1 - label_smoothing) * target + x * (label_smoothing / jnp.asarray(size, x.dtype))
+    own = [y.sum(dim, keepdims=True) for y in (apply(jnp.exp, x), target)]
+    total, target = _collectives.psum(own, over.axes)
+    loss = where((labels >= 0) & (labels < size), apply(jnp.log, total) - target, np.nan)
+    return _shapes.index(_padded.view(where(counts, loss, 0)), (slice(None),) * dim + (0,))
+
+
+def weighted_mean(x: Any, weights: Any) -> Any:
+    """The mean of `x` over the tokens of all ranks, in f32 at least, by one all-reduce.
+
+    A token of weight zero counts for nothing, whatever it holds. If all have, the mean is zero.
+
+    Example:
+        >>> print(weighted_mean(jnp.array([1.0, jnp.nan, 4.0]), jnp.array([True, False, True])))
+        2.5
+    """
+    shapes = _padded.view(x).global_shape, _padded.view(weights).global_shape
+    if shapes[0] != shapes[1]:
+        raise ValueError(
+            f"shard.nn.weighted_mean: x has shape {shapes[0]}, and weights has {shapes[1]}.\n"
+            "Pass a weight for each token."
+        )
+    dtype = wide(inexact(_padded.view(x).dtype))
+    x, weights = cast(x, dtype), cast(weights, dtype)
+    terms = where(weights != 0, x, 0) * weights
+    own = [terms.sum(), apply(lambda w, t: jnp.broadcast_to(w, t.shape), weights, terms).sum()]
+    total, weight = collectives.psum(own, _padded.axes_of(_padded.view(terms)._splits))
+    return total / jnp.where(weight == 0, 1, weight)

@@ -1,0 +1,181 @@
+"""Layer norm and RMS norm, of plain arrays and of blocks split along any dimension."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import collectives
+from shard import _collectives, _elementwise, _padded, _shapes
+from shard._padded import Padded
+from shard._reduce import wide
+from shard.nn import _backend, _norm_core, _norm_math
+from shard.nn._backend import Backend
+from shard.nn._norm_math import Tile
+
+
+class NormStats(NamedTuple):
+    """What a norm returns beside its result, in f32 at least. What was not asked for is `None`."""
+
+    #: Each row's mean, for a layer norm.
+    mean: Any = None
+    #: Each row's `1 / sqrt(variance + eps)`; for an RMS norm, of the mean square.
+    rstd: Any = None
+    #: The largest magnitude of the result on any rank, before scaling.
+    amax: Any = None
+
+
+def layer_norm(
+    x: Any,
+    gamma: Any,
+    beta: Any,
+    *,
+    eps: float = 1e-5,
+    axis: int = -1,
+    zero_centered_gamma: bool = False,
+    backend: Backend | None = None,
+    dtype: Any = None,
+    scale: Any = None,
+    return_stats: bool = False,
+) -> Any:
+    """`(x - mean) / sqrt(variance + eps) * gamma + beta` along `axis`, rounded once from f32.
+
+    If `axis` is split, this takes one collective forward and one backward.
+
+    Args:
+        gamma, beta: Vectors, split or whole. `beta` may be `None`.
+        zero_centered_gamma: Multiply by `1 + gamma`.
+        backend: `"xla"`, `"pallas"` or a `Pallas`. By default, that of `set_norm_backend`.
+        dtype: That of the result. By default, that of `x`.
+        scale: For an fp8 result: multiply by this scalar, and saturate rather than overflow.
+
+    Returns:
+        The result; or, given `scale` or `return_stats`, the result and its `NormStats`.
+
+    Example:
+        >>> y, stats = layer_norm(jnp.array([1.0, 5.0]), jnp.ones(2), jnp.zeros(2), eps=0,
+        ...                       return_stats=True)
+        >>> print(y.round(5), stats.mean)
+        [-1.  1.] 3.0
+    """
+    parameters = {"gamma": gamma} | ({} if beta is None else {"beta": beta})
+    options = eps, axis, zero_centered_gamma, backend, dtype, scale, return_stats
+    return _norm("shard.nn.layer_norm", True, x, parameters, *options)
+
+
+def rms_norm(
+    x: Any,
+    gamma: Any,
+    *,
+    eps: float = 1e-6,
+    axis: int = -1,
+    zero_centered_gamma: bool = False,
+    backend: Backend | None = None,
+    dtype: Any = None,
+    scale: Any = None,
+    return_stats: bool = False,
+) -> Any:
+    """`x / sqrt(mean(x**2) + eps) * gamma` along `axis`. The arguments are those of `layer_norm`."""
+    options = eps, axis, zero_centered_gamma, backend, dtype, scale, return_stats
+    return _norm("shard.nn.rms_norm", False, x, {"gamma": gamma}, *options)
+
+
+def _norm(
+    caller: str,
+    centered: bool,
+    x: Any,
+    parameters: dict[str, Any],
+    eps: float,
+    axis: int,
+    zero_centered_gamma: bool,
+    backend: Any,
+    dtype: Any,
+    scale: Any,
+    return_stats: bool,
+) -> Any:
+    backend, b = _backend.choose(caller, backend), _floats(caller, "x", x)
+    dim = _padded.dimension(caller, b, axis)
+    dtype = jax.dtypes.canonicalize_dtype(b.dtype if dtype is None else dtype)
+    _check_options(caller, eps, dtype, scale)
+    order = [*(d for d in range(b.ndim) if d != dim), dim]
+    b = _padded.view(_shapes.transpose(b, order))
+    splits, split = b._splits, b._splits[-1]
+    columns = {name: _vector(caller, name, value, b) for name, value in parameters.items()}
+    exact = jnp.result_type(
+        *(wide(v) for v in (dtype, b.dtype, *(c.dtype for c in columns.values())))
+    )
+    columns = {name: value.astype(exact) for name, value in columns.items()}
+    if zero_centered_gamma:
+        columns["gamma"] += 1
+    if split and (real := _padded.mask((split,))) is not None:
+        columns["real"] = real.astype(exact)
+
+    # Rows of padding get a variance, so that they stay finite even with no `eps`.
+    stand_in = 1 + (b.offset(-1) + lax.iota(np.int32, b.data.shape[-1])) % 2
+    tile = Tile(centered, float(eps), exact, {"x": b.filled(stand_in.astype(exact))}, {}, columns)
+    # This cast is the one place where the gradients of the parameters are summed over ranks.
+    varying = {axis for leaf in jax.tree.leaves(tile) for axis in jax.typeof(leaf).mat.varying}
+    tile = collectives.pvary(tile, tuple(sorted(varying, key=str)))
+
+    job = _norm_core.Job(backend, dtype if scale is None else exact, split.axes if split else ())
+    tile = _norm_core.with_global_statistics(job, tile, split) if split else tile
+    y = b._like(_padded.fill(_norm_core.normalise(job, tile), splits, 0))
+
+    stats = _row_statistics(job, tile, b) if return_stats else NormStats()
+    if scale is not None:
+        y, amax = _quantise(_padded.view(y), scale, dtype)
+        stats = stats._replace(amax=amax)
+    y = _shapes.transpose(_padded.view(y), np.argsort(order).tolist())
+    return (y, stats) if return_stats or scale is not None else y
+
+
+def _row_statistics(job: _norm_core.Job, tile: Tile, b: Padded) -> NormStats:
+    names = ("rstd", "pivot", "shift") if tile.centered else ("rstd",)
+    found = tile.rows or _norm_core.by_row(job.backend, _norm_math.statistics, names, tile)
+    mean = found["pivot"] + found["shift"] if tile.centered else None
+    rows = b._splits[:-1]
+    return NormStats(*(v if v is None else b._like(v[..., 0], rows) for v in (mean, found["rstd"])))
+
+
+def _quantise(y: Padded, scale: Any, dtype: Any) -> tuple[Any, Any]:
+    largest = jnp.abs(lax.stop_gradient(y.data)).max(initial=0)
+    limit = float(jnp.finfo(dtype).max)
+    scaled = jnp.clip(y.data * jnp.asarray(scale, y.dtype).reshape(()), -limit, limit)
+    amax = collectives.pmax(largest, _padded.axes_of(y._splits))
+    return y._like(_padded.fill(scaled, y._splits, 0).astype(dtype)), amax
+
+
+def _floats(caller: str, name: str, x: Any) -> Padded:
+    if x is None or not jnp.issubdtype((b := _padded.view(x)).dtype, jnp.floating):
+        found = "None" if x is None else f"of dtype {b.dtype}"
+        raise TypeError(f"{caller}: {name} is {found}.\nPass real floats.")
+    return b
+
+
+def _vector(caller: str, name: str, value: Any, x: Padded) -> jax.Array:
+    """This rank's storage of a parameter, with zeros for padding."""
+    b, split = _floats(caller, name, value), x._splits[-1]
+    if b.global_shape != x.global_shape[-1:] or b.global_shape == (0,):
+        raise ValueError(
+            f"{caller}: {name} has shape {b.global_shape}, and the normalised dimension of x has "
+            f"length {x.global_shape[-1]}.\nPass a vector of that length, which cannot be 0."
+        )
+    if b._splits[0] and not split:
+        b = _padded.view(_collectives.gather_over(b, b._splits[0].axes))
+    splits = (_elementwise.common_split(caller, [split, b._splits[0]], [x, b]),)
+    return _padded.fill(_elementwise.align(caller, b, splits, [x]), splits, 0)
+
+
+def _check_options(caller: str, eps: Any, dtype: Any, scale: Any) -> None:
+    if not isinstance(eps, numbers.Real) or not 0 <= float(eps) < np.inf:
+        raise ValueError(f"{caller}: eps={eps!r} will not do.\nPass a Python float, 0 or more.")
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"{caller}: dtype={dtype} cannot hold the result.\nPass a float dtype.")
+    if scale is not None and (dtype.itemsize > 1 or np.size(scale) != 1):
+        raise ValueError(
+            f"{caller}: scale has shape {np.shape(scale)}, and the result has dtype {dtype}.\n"
+            "Pass one number, together with an fp8 dtype such as jnp.float8_e4m3fn."
+        )

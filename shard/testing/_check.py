@@ -1,0 +1,215 @@
+"""`check`: try cases, and shrink the first that fails."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from shard import _arguments, _split
+from shard.testing._diagnose import Evidence, diagnose
+from shard.testing._expected import Reference
+from shard.testing._run import FILLS, Placement, Program, Run
+
+_CALLER = "shard.testing.check"
+#: For one, two and three axes. Any more have size 1.
+_MESHES = [[(1,), (2,), (3,), (8,)], [(1, 1), (2, 2), (2, 3), (4, 2)], [(1, 1, 1), (2, 2, 2)]]
+_LENGTHS = (13, 5, 7, 3, 11, 17, 2)
+
+
+def check(
+    parallel_fn: Callable[..., Any],
+    reference_fn: Callable[..., Any],
+    *args: Any,
+    in_specs: Any,
+    out_specs: Any,
+    splits: Any = None,
+    meshes: Sequence[int | Mapping[str, int]] | None = None,
+    under: Sequence[str] = ("shard_map", "vmap"),
+    blocks: bool = True,
+    check_vma: bool = True,
+    gradients: bool = True,
+    tolerance: float | None = None,
+) -> None:
+    """Assert that `parallel_fn` gives the values and gradients of `reference_fn` on every mesh.
+
+    Padding is filled with zeros, with a large number and with NaN in turn. A failure names the
+    smallest case found, the ranks and indices that differ, and the likely cause.
+
+    Args:
+        parallel_fn: What each rank runs, as for `shard.shard_map`.
+        reference_fn: The same on whole arrays, in JAX.
+        args: Arrays, or pytrees of them. A string such as `"batch sequence 64"` stands for random
+            floats, whose named lengths are chosen here: all different, and then all equal.
+        in_specs, out_specs, splits, check_vma: As for `shard.shard_map`.
+        meshes: Device counts, or dicts of axis sizes. By default 1, 2, 3 and 8 for one axis.
+        under: `"shard_map"`, which needs the devices, and `"vmap"`, which does not.
+        blocks: With `False`, `parallel_fn` gets plain arrays, as from `jax.shard_map`. Named
+            lengths then divide, and a given array that does not is padded at its end.
+        tolerance: The error allowed, as a share of each result's largest element. By default it
+            follows the dtype, the length of the sums, and how much the reference moves when its
+            arguments change by one rounding.
+
+    Example:
+        >>> check(shard.mean, jnp.mean, "n", in_specs=jax.P("i"), out_specs=jax.P(), meshes=[3])
+    """
+    __tracebackhide__ = True
+    under = [under] if isinstance(under, str) else under
+    if not under or set(under) - {"shard_map", "vmap"}:
+        raise ValueError(
+            f"{_CALLER}: under={under!r} will not do.\nPass 'shard_map', 'vmap' or both."
+        )
+    program = Program(parallel_fn, in_specs, out_specs, splits, blocks, check_vma)
+    subject = _Subject(program, reference_fn, args, gradients, tolerance)
+    candidates = _meshes(meshes, (in_specs, out_specs))
+    choices = [dict(zip(subject.names, itertools.cycle(_LENGTHS)))]
+    choices += [dict.fromkeys(subject.names, 5)] * (len(subject.names) > 1)
+    for lengths, sizes, how in itertools.product(choices, candidates, under):
+        case = _Case(sizes, how, lengths)
+        if failure := subject.attempt(case):
+            raise AssertionError(_shrink(subject, case, failure).text)
+
+
+class _Case(NamedTuple):
+    sizes: dict[str, int]
+    under: str
+    lengths: dict[str, int]
+
+
+class _Failure(NamedTuple):
+    cause: str
+    text: str
+
+
+@dataclasses.dataclass
+class _Subject:
+    program: Program
+    reference_fn: Callable[..., Any]
+    templates: Any
+    gradients: bool
+    tolerance: float | None
+    _references: dict[Any, Reference] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        words = (word for x in jax.tree.leaves(self.templates) for word in _words(x))
+        return list(dict.fromkeys(word for word in words if not word.isdecimal()))
+
+    def attempt(self, case: _Case) -> _Failure | None:
+        lengths = case.lengths if self.program.blocks else self._divisible(case)
+        args = jax.tree.map(
+            functools.partial(_array, np.random.default_rng(0), lengths), self.templates
+        )
+        shapes = ", ".join(f"{x.dtype}{list(x.shape)}" for x in jax.tree.leaves(args))
+        named = "".join(f", {name}={length}" for name, length in lengths.items())
+        title = f"Under {case.under} on the mesh {case.sizes}{named}, with arguments {shapes}"
+        try:
+            if shapes not in self._references:
+                reference = Reference(self.reference_fn, args, self.gradients, self.tolerance)
+                self._references[shapes] = reference
+            run = Run(self.program, case.sizes, case.under, args)
+            found = next(self._findings(run, self._references[shapes], args, lengths), None)
+        except Exception as error:
+            error.add_note(f"{_CALLER}: {title}.")
+            raise
+        if not found:
+            return None
+        where, cause, text = found
+        return _Failure(cause, f"{title}:\n{where}\n{text}".rstrip())
+
+    def _findings(
+        self, run: Run, reference: Reference, args: Any, lengths: dict[str, int]
+    ) -> Iterator[tuple[str, str, str]]:
+        results = [run.values(FILLS[0])]
+        fills = FILLS if run.is_padded else FILLS[:1]
+        results += map(run.values, fills[1:])
+        if run.tree != reference.tree:
+            yield f"The results are {run.tree}, and should be {reference.tree}.", "structure", ""
+        given = {f"args{jax.tree_util.keystr(p)}": x for p, x in jax.tree.leaves_with_path(args)}
+
+        def judge(expected: Any, actual: Any, place: Placement | None) -> Any:
+            names = self._dimensions(expected.value.shape, lengths)
+            found = diagnose(
+                Evidence(expected, actual, place, run.sizes, given, names, run.is_padded)
+            )
+            return [found] if found else []
+
+        places = []
+        for which, (expected, *actual) in enumerate(zip(reference.values, *results, strict=True)):
+            value = expected.value
+            places.append(place := run.placement(which, actual[0].shape[1:], value.shape))
+            shape = place.shape if isinstance(place, Placement) else place
+            if (actual[0].dtype, shape) != (value.dtype, value.shape):
+                types = f"{actual[0].dtype}{list(shape)}, and should be {value.dtype}{list(value.shape)}"
+                yield f"{expected.name} is {types}.", "type", ""
+            yield from judge(expected, actual, place)
+        if reference.gradients:
+            pulled = [run.gradients(fill, reference.cotangents, places) for fill in fills]
+            for expected, *actual in zip(reference.gradients, *pulled, strict=True):
+                yield from judge(expected, actual, None) if expected else []
+
+    def _dimensions(self, shape: tuple[int, ...], lengths: dict[str, int]) -> list[str]:
+        """The names of an argument of this shape, or else those that only one length has."""
+        for words in map(_words, jax.tree.leaves(self.templates)):
+            if words and tuple(lengths.get(word, word) for word in words) == shape:
+                return words
+        owners = [[name for name in lengths if lengths[name] == n] for n in shape]
+        return [found[0] if len(found) == 1 else f"dimension {d}" for d, found in enumerate(owners)]
+
+    def _divisible(self, case: _Case) -> dict[str, int]:
+        specs = _arguments.spread(_CALLER, "in_specs", self.program.in_specs, self.templates)
+        factors = dict.fromkeys(case.lengths, 1)
+        for x, spec in zip(jax.tree.leaves(self.templates), specs, strict=True):
+            for word, entry in zip(_words(x), spec, strict=False):
+                count = math.prod(case.sizes.get(axis, 1) for axis in _split.as_axes(entry))
+                factors[word] = math.lcm(factors.get(word, 1), count)
+        return {name: length * factors[name] for name, length in case.lengths.items()}
+
+
+def _shrink(subject: _Subject, case: _Case, failure: _Failure) -> _Failure:
+    """Shorten each named length, as long as the failure keeps its cause."""
+    for name, length in case.lengths.items():
+        for shorter in (n for n in (1, 2, 3, 5) if n < length):
+            smaller = case._replace(lengths=case.lengths | {name: shorter})
+            try:
+                found = subject.attempt(smaller)
+            except Exception:  # The function need not take every length, and has failed already.
+                continue
+            if found and found.cause == failure.cause:
+                case, failure = smaller, found
+                break
+    return failure
+
+
+def _meshes(meshes: Any, specs: Any) -> list[dict[str, int]]:
+    entries = (
+        e for spec in jax.tree.leaves(specs) if isinstance(spec, PartitionSpec) for e in spec
+    )
+    axes: Any = list(dict.fromkeys(axis for entry in entries for axis in _split.as_axes(entry)))
+    if meshes is None and axes:
+        shapes = _MESHES[min(len(axes), len(_MESHES)) - 1]
+        return [dict(itertools.zip_longest(axes, shape, fillvalue=1)) for shape in shapes]
+    if not meshes or (len(axes) != 1 and not all(isinstance(m, Mapping) for m in meshes)):
+        raise ValueError(
+            f"{_CALLER}: meshes={meshes!r} gives no mesh for specs that name the axes {axes}.\n"
+            "Pass a list of dicts, such as [{'dp': 2, 'tp': 3}]."
+        )
+    sizes = [dict(m) if isinstance(m, Mapping) else {axes[0]: m} for m in meshes]
+    return sorted(sizes, key=lambda mesh: math.prod(mesh.values()))
+
+
+def _words(template: Any) -> list[str]:
+    return template.split() if isinstance(template, str) else []
+
+
+def _array(rng: np.random.Generator, lengths: dict[str, int], template: Any) -> np.ndarray:
+    if isinstance(template, str):
+        shape = [lengths[word] if word in lengths else int(word) for word in template.split()]
+        return rng.standard_normal(shape).astype(np.float32)
+    host = np.asarray(template)
+    return host.astype(jax.dtypes.canonicalize_dtype(host.dtype))

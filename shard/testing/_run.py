@@ -1,0 +1,168 @@
+"""Run a per-rank function with poisoned padding, and keep each rank's results apart."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, PartitionSpec
+
+import collectives
+from collectives.testing import make_mesh
+from shard import _arguments, _layout, _map, _padded
+from shard._block import Block
+from shard._layout import Layout
+from shard._partition import Partition
+from shard._reduce import limit
+from shard._split import Split
+
+#: What padding is filled with, in turn. Integers get zero, and then their largest value.
+FILLS = (0.0, 77.0, math.nan)
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    f: Callable[..., Any]
+    in_specs: Any
+    out_specs: Any
+    splits: Any
+    blocks: bool
+    check_vma: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where the ranks' copies of one result belong in the whole array."""
+
+    shape: tuple[int, ...]
+    #: For each rank and stored element, the flat index in the whole array; or -1, for padding.
+    index: np.ndarray
+    #: The axes over which the result is declared to be replicated.
+    replicas: tuple[Any, ...]
+    #: For each rank, the first one that should hold the same.
+    first: np.ndarray
+
+    def assemble(self, stacked: np.ndarray) -> np.ndarray:
+        whole = np.zeros(math.prod(self.shape), stacked.dtype)
+        whole[self.index[self.owned]] = stacked[self.owned]
+        return whole.reshape(self.shape)
+
+    def spread(self, whole: np.ndarray) -> np.ndarray:
+        return np.append(whole.ravel(), np.zeros(1, whole.dtype))[self.index]
+
+    @property
+    def owned(self) -> np.ndarray:
+        """What is real, on the first of its replicas."""
+        leads = self.first == np.arange(len(self.first))
+        return (self.index >= 0) & leads.reshape(-1, *[1] * len(self.shape))
+
+
+class Run:
+    """`program` on one mesh, under one kind of map."""
+
+    def __init__(self, program: Program, sizes: dict[str, int], under: str, args: Any) -> None:
+        self.sizes, self._program, self._args = sizes, program, args
+        self._mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
+        specs: Any = (PartitionSpec(), program.in_specs), PartitionSpec(tuple(sizes))
+        splits = (None, program.splits)
+        if under == "vmap":
+            self._mapped = _map.vmap(self._body, sizes, *specs, splits=splits)
+        else:
+            mesh, check = make_mesh(**sizes), program.check_vma
+            self._mapped = _map.shard_map(self._body, mesh, *specs, splits=splits, check_vma=check)
+        self._values = jax.jit(self._mapped)
+        self._gradients = jax.jit(self._pull_back)
+        self.is_padded = False
+
+    def values(self, fill: float) -> list[np.ndarray]:
+        """For each result, all ranks' storage."""
+        return jax.device_get(self._values(np.float32(fill), self._args))
+
+    def gradients(self, fill: float, cotangents: list[Any], placements: list[Placement]) -> Any:
+        """A replicated result counts once, and a block's cotangent has its padding filled too."""
+        stacked = []
+        for ct, place, (own, _) in zip(cotangents, placements, self._results, strict=True):
+            beyond = np.where(place.index < 0, fill * any(own), 0)
+            stacked.append(
+                ct
+                if ct is None
+                else np.where(place.owned, place.spread(ct), beyond).astype(ct.dtype)
+            )
+        return jax.device_get(self._gradients(np.float32(fill), self._args, stacked))
+
+    def placement(self, which: int, stored: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+        """That of a result, if it has the expected `shape`. Otherwise the shape that it has."""
+        own, named = self._results[which]
+        splits, found = [], []
+        for dim, (split, axes, n) in enumerate(zip(own, named, stored, strict=True)):
+            count = math.prod(self.sizes[axis] for axis in axes)
+            if axes and not split:  # Plain code stores equal pieces, and may pad their end.
+                padded = not self._program.blocks and self.is_padded and dim < len(shape)
+                total = min(n * count, shape[dim]) if padded else n * count
+                lengths = np.clip(total - n * np.arange(count), 0, n)
+                split = Split(axes, Partition(tuple(lengths.tolist())))
+            splits.append(split)
+            found.append(split.size if split else n)
+        if tuple(found) != shape:
+            return tuple(found)
+        layout, flat = Layout(self._mesh, shape, tuple(splits)), np.arange(math.prod(shape))
+        index = np.full((self._mesh.size, *stored), -1)
+        for rank, position in enumerate(itertools.product(*map(range, self.sizes.values()))):
+            box = layout.box(dict(zip(self.sizes, position, strict=True)))
+            index[(rank, *_layout.within(box, box))] = flat.reshape(shape)[_layout.within(box)]
+        ranks = np.arange(self._mesh.size).reshape(self._mesh.axis_sizes)
+        leads = ranks[tuple(slice(None if axis in layout.axes else 1) for axis in self.sizes)]
+        replicas = tuple(axis for axis in self.sizes if axis not in layout.axes)
+        return Placement(shape, index, replicas, np.broadcast_to(leads, ranks.shape).ravel())
+
+    def _body(self, fill: jax.Array, args: Any) -> list[jax.Array]:
+        def poison(b: Any) -> Any:
+            if not isinstance(b, Block):
+                return b
+            self.is_padded |= any(split.is_padded for split in b._splits if split)
+            worst = (
+                fill if is_float(b) else jnp.where(fill == 0, False, limit(b.dtype, highest=True))
+            )
+            return b._like(b.filled(worst)) if self._program.blocks else b.filled(worst)
+
+        results = self._program.f(*jax.tree.map(poison, args, is_leaf=_is_block))
+        leaves, self.tree = jax.tree.flatten(results, _is_block)
+        caller, specs = "shard.testing.check", self._program.out_specs
+        self._results, stacked = [], []
+        for x, spec in zip(
+            leaves, _arguments.spread(caller, "out_specs", specs, results, _is_block), strict=True
+        ):
+            b = _padded.view(x)
+            if any(b._splits):
+                _map.store_results(caller, x, self._mesh, spec)  # Refuses a spec that does not fit.
+            named = _layout.axes_by_dimension(f"{caller}: out_specs", b.ndim, self._mesh, spec)
+            self._results.append((b._splits, named))
+            stacked.append(collectives.pvary(b.data, tuple(self.sizes))[None])
+        return stacked
+
+    def _pull_back(self, fill: jax.Array, args: Any, cotangents: list[Any]) -> Any:
+        return pull_back(lambda *args: self._mapped(fill, args), args, cotangents)
+
+
+def pull_back(f: Callable[..., Any], args: Any, cotangents: list[Any]) -> list[Any]:
+    """The gradient of each float leaf of `args`, given a cotangent or `None` for each result."""
+    leaves, tree = jax.tree.flatten(args)
+
+    def on_floats(floats: list[Any]) -> list[Any]:
+        merged = (x if y is None else y for x, y in zip(leaves, floats, strict=True))
+        results = jax.tree.leaves(f(*tree.unflatten(merged)))
+        return [None if ct is None else y for y, ct in zip(results, cotangents, strict=True)]
+
+    return jax.vjp(on_floats, [x if is_float(x) else None for x in leaves])[1](cotangents)[0]
+
+
+def is_float(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def _is_block(x: Any) -> bool:
+    return isinstance(x, Block)

@@ -1,0 +1,129 @@
+"""Under `options(deterministic=True)`, sums and their gradients have the oracle's bits."""
+
+import jax
+import numpy as np
+import pytest
+
+import collectives
+from collectives import reference
+from collectives._bench.timing import peak_bytes
+from collectives._lowering import table
+from tests.collectives.contexts import CONTEXTS, MAIN, Call, Context
+from tests.collectives.test_dtypes import all_calls, run
+from tests.support import assert_same_bits, normal
+
+SUMS = ("psum", "reduce_scatter", "pmean")
+
+
+@pytest.fixture(autouse=True)
+def _deterministic():
+    with collectives.options(deterministic=True):
+        yield
+
+
+@pytest.fixture(params=["in one process", "as between processes"])
+def _either_lowering(request, monkeypatch):
+    if request.param != "in one process":
+        monkeypatch.setattr(table, "_natively_ordered", lambda _: False)
+
+
+def sensitive(ranks, *shape, dtype="float32"):
+    """Terms whose sum depends on their order, and on what becomes of zeros and subnormals."""
+    x = normal(ranks, 50, *shape) ** 5
+    x[:, 0], x[:, 1], x[:, 2], x[:, 3] = -0.0, -1e-39, 0, 0
+    x[0, 2], x[1, 2], x[0, 3] = 1.5e-38, -1.7e-38, 1.3e-38
+    return (x + 1j * x[::-1] if dtype == "complex64" else x).astype(dtype)
+
+
+def assert_has_the_oracles_bits(context, dtype):
+    cases = {k: call for k, call in all_calls(context.size).items() if call.name in SUMS}
+    uneven = [[2], [3, 0, 1, *range(4, context.size)]]
+    cases["unequal_groups"] = Call("pmean", (), {"axis_index_groups": uneven})
+    xs = {k: sensitive(context.size, *call.shape, dtype=dtype) for k, call in cases.items()}
+    for name, result in run(context, cases, xs).items():
+        assert_same_bits(result, cases[name].oracle(xs[name]))
+
+
+def test_the_order_and_the_rule_for_zeros():
+    x = sensitive(6)
+    assert not np.array_equal(reference.psum(x[::-1]), reference.psum(x))
+    assert_same_bits(reference.psum(x[:2, :4])[0], np.float32([0.0, 0.0, -0.0, 1.3e-38]))
+    assert_same_bits(reference.pmean(x[:2, :4])[0], np.zeros(4, np.float32))
+    assert reference.psum(np.float32([1e8, 1, -1e8, 1]))[0] == 1
+
+
+@pytest.mark.parametrize("where", [*MAIN, "two_vmaps", "vmap_eager", "partly_manual"])
+def test_every_context(where):
+    assert_has_the_oracles_bits(CONTEXTS[where], "float32")
+
+
+@pytest.mark.usefixtures("_either_lowering")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
+def test_every_lowering(dtype):
+    assert_has_the_oracles_bits(Context("mesh:x", {"x": 4}), dtype)
+
+
+@pytest.mark.usefixtures("_either_lowering")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_any_message_size_packed_or_not(dtype):
+    tree = [sensitive(3, *shape, dtype=dtype) for shape in ((3,), (6,), (12_003,))]
+
+    def body(tree):
+        scattered = collectives.reduce_scatter(tree, "x", scatter_dimension=1, tiled=True)
+        return collectives.psum(tree, "x"), scattered
+
+    for x, total, piece in zip(tree, *Context("mesh:x", {"x": 3}).map(body)(tree), strict=True):
+        assert_same_bits(total, reference.psum(x))
+        assert_same_bits(piece, reference.reduce_scatter(x, scatter_dimension=1, tiled=True))
+
+
+def test_many_ranks_under_vmap():
+    x = sensitive(100)
+    assert_same_bits(
+        jax.vmap(lambda v: collectives.pmean(v, "i"), axis_name="i")(x), reference.pmean(x)
+    )
+
+
+@pytest.mark.parametrize("groups", [None, [[5, 0, 3], [2, 4, 1]]], ids=["all", "groups"])
+@pytest.mark.parametrize("where", [*MAIN, "shard_map_unchecked", "two_vmaps"])
+def test_gradients_inside_and_outside(where, groups):
+    context = CONTEXTS[where]
+    x, cotangent = normal(6, 50), normal(6, 50, seed=1) ** 5
+
+    def body(x):
+        sums = [
+            f(x, context.axes, axis_index_groups=groups)
+            for f in (collectives.psum, collectives.pmean)
+        ]
+        return collectives.pvary(sums, context.axes)
+
+    def gradients(f):
+        return lambda x, ct: [jax.vjp(lambda x, i=i: f(x)[i], x)[1](ct)[0] for i in (0, 1)]
+
+    expected = [f(cotangent, axis_index_groups=groups) for f in (reference.psum, reference.pmean)]
+    for f in (jax.jit(gradients(context.map(body))), context.map(gradients(body))):
+        for actual, wanted in zip(f(x, cotangent), expected, strict=True):
+            assert_same_bits(actual, wanted)
+
+
+@pytest.mark.usefixtures("_either_lowering")
+@pytest.mark.parametrize("where", MAIN)
+def test_pvary_routes_the_gradient_of_a_replicated_input_through_our_sum(where):
+    context, x = CONTEXTS[where], normal(6, 50) ** 5
+
+    def loss(w):
+        return context.map(lambda x: collectives.pvary(w, context.axes) * x)(x).sum()
+
+    assert_same_bits(jax.jit(jax.grad(loss))(np.ones(50, np.float32)), reference.psum(x)[0])
+
+
+@pytest.mark.usefixtures("_either_lowering")
+def test_memory_follows_the_message_and_not_the_ranks():
+    x = jax.ShapeDtypeStruct((8, 2**16), np.float32)
+    f = jax.shard_map(
+        lambda x: collectives.psum(x, "x"),
+        mesh=jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Auto,)),
+        in_specs=jax.P("x"),
+        out_specs=jax.P(),
+    )
+    assert peak_bytes(jax.jit(f).lower(x).compile()) < 5 * 4 * 2**16

@@ -1,0 +1,73 @@
+"""Each strategy, forced on in turn, gives the oracle's values and gradients."""
+
+import jax
+import numpy as np
+import pytest
+
+from collectives._description import EXTREMA, MOVES, SUMS
+from collectives._lowering import strategies, table
+from tests.collectives.contexts import CONTEXTS, Context, calls
+from tests.support import assert_close, normal
+
+BROADCAST = ("collective_broadcast",)
+KINDS = {
+    strategies.bits: MOVES,
+    strategies.widen: (*SUMS, *EXTREMA),
+    strategies.exchange: SUMS,
+    strategies.swap: SUMS,
+    strategies.gather_all: ("psum", "pmean", *EXTREMA, "reduce_scatter"),
+    strategies.ordered_integers: EXTREMA,
+    strategies.masked_sum: BROADCAST,
+    strategies.masked_scatter: BROADCAST,
+    strategies.tree: BROADCAST,
+}
+
+
+def test_every_strategy_in_the_table_is_covered():
+    assert {row.strategy for row in table.TABLE} == {*KINDS, table.native}
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("strategy", KINDS, ids=lambda strategy: strategy.__name__)
+def test_values_and_gradients(monkeypatch, strategy, grouped):
+    depth, ran, choose = [], set(), table.choose
+
+    def forced(case):
+        ran.add(case.op.kind)
+        depth.append(case)
+        try:
+            return strategy(case)
+        finally:
+            depth.pop()
+
+    def outermost_only(case):
+        return forced if not depth and case.op.kind in KINDS[strategy] else choose(case)
+
+    monkeypatch.setattr(table, "choose", outermost_only)
+    pairs = Context("mesh:x,y", {"y": 2, "x": 1 + grouped})
+    context = pairs if strategy is strategies.swap else CONTEXTS["mesh_axes_out_of_order"]
+    cases = [call for call in calls(context.size, grouped).values() if call.name in KINDS[strategy]]
+    xs = [normal(context.size, *call.shape) for call in cases]
+    expected = [call.oracle(x) for call, x in zip(cases, xs, strict=True)]
+    cotangents = [normal(*y.shape, seed=1) for y in expected]
+
+    def both(xs):
+        f = context.map(
+            lambda xs: [c.ours(context.axes)(x) for c, x in zip(cases, xs, strict=True)]
+        )
+        ys, pull_back = jax.vjp(f, xs)
+        return ys, pull_back(cotangents)[0]
+
+    gradients = [*map(lambda call, x, ct: call.oracle_vjp(x, ct), cases, xs, cotangents)]
+    assert_close(jax.jit(both)(xs), (expected, gradients))
+    assert ran == set(KINDS[strategy])
+
+
+def test_a_broadcast_by_tree_keeps_every_bit_in_groups_of_any_size(monkeypatch):
+    monkeypatch.setattr(table, "_over_sockets", lambda _: True)
+    call = calls(8)["collective_broadcast"]
+    call.kwargs["axis_index_groups"] = [[7, 2, 5, 0, 3], [6, 1, 4]]
+    x = np.float32([[np.nan, np.inf]] * 8)
+    x[[2, 1]] = [-0.0, 1e-45], [3, -0.0]
+    result = Context("mesh:x", {"x": 8}).map(call.ours("x"))(x)
+    assert np.asarray(result).tobytes() == call.oracle(x).tobytes()

@@ -1,0 +1,279 @@
+"""Both norms, by both backends, against float64 NumPy."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import PartitionSpec as P
+
+import shard
+from collectives import nccl
+from shard import nn
+from shard.nn import _backend
+from tests.shard.helpers import assert_agrees, mapped
+from tests.support import assert_close, communication, make_mesh, normal
+
+KERNEL = nn.Pallas(block_rows=2, interpret=True)
+BACKENDS = pytest.mark.parametrize("backend", ["xla", KERNEL], ids=["xla", "pallas"])
+CENTERED = pytest.mark.parametrize("centered", [True, False], ids=["layer", "rms"])
+TOLERANCES = {
+    "float32": (1.3e-6, 1e-5),
+    "float16": (1e-3, 1e-5),
+    "bfloat16": (1.6e-2, 1e-5),
+    "float8_e4m3fn": (0.125, 0.0675),
+    "float8_e5m2": (0.25, 0.125),
+}
+#: The specs of `x` and of its parameters, on a mesh of 4 x 2.
+SPLITS = {"rows": (P("i"), P()), "hidden": (P(None, "i"), P("i")), "both": (P("j", "i"), P())}
+
+
+def ours(centered, x, gamma, beta, **options):
+    return (
+        nn.layer_norm(x, gamma, beta, **options) if centered else nn.rms_norm(x, gamma, **options)
+    )
+
+
+def standardise(xp, centered, x, eps=None):
+    mean = x.mean(-1, keepdims=True) * centered
+    eps = (1e-5 if centered else 1e-6) if eps is None else eps
+    rstd = 1 / xp.sqrt(((x - mean) ** 2).mean(-1, keepdims=True) + eps)
+    return (x - mean) * rstd, mean, rstd
+
+
+def in_float64(centered, x, gamma, beta, dy):
+    """The result and the gradients, from each row's whole Jacobian."""
+    x, gamma, beta, dy = map(np.float64, (x, gamma, beta, dy))
+    (standard, _, rstd), n = standardise(np, centered, x), x.shape[1]
+    outer = standard[:, :, None] * standard[:, None]
+    jacobian = (np.eye(n) - (centered + outer) / n) * rstd[..., None]
+    dx = np.einsum("ri,rij->rj", dy * gamma, jacobian)
+    return standard * gamma + centered * beta, dx, (dy * standard).sum(0), centered * dy.sum(0)
+
+
+def assert_within(actual, expected, dtype):
+    assert (actual.shape, actual.dtype) == (expected.shape, dtype)
+    np.testing.assert_allclose(np.float64(actual), expected, *TOLERANCES[jnp.dtype(dtype).name])
+
+
+def on_mesh(body, split, out_specs=None, **options):
+    x, parameter = SPLITS[split]
+    return mapped(body, (x, parameter, parameter), out_specs or x, make_mesh(i=4, j=2), **options)
+
+
+def assert_equals_float64(f, centered, x, gamma, beta, shift=0):
+    def both_ways(dy, *args):
+        y, pull_back = jax.vjp(f, *args)
+        return y, *pull_back(dy)
+
+    dy = normal(*x.shape, seed=3).astype(x.dtype)
+    expected = in_float64(centered, x, np.float64(gamma) + shift, beta, dy)
+    results = jax.jit(both_ways)(dy, x, gamma, beta)
+    for result, exact, like in zip(results, expected, (x, x, gamma, beta), strict=True):
+        assert_within(result, exact, like.dtype)
+
+
+@BACKENDS
+@CENTERED
+@pytest.mark.parametrize(
+    "dtypes", [("float32",) * 2, ("float16", "float32"), ("bfloat16",) * 2], ids="+".join
+)
+def test_values_and_gradients_in_each_dtype(backend, centered, dtypes):
+    x, parameters = normal(37, 24).astype(dtypes[0]), (normal(2, 24) / 100).astype(dtypes[1])
+    f = functools.partial(ours, centered, backend=backend, zero_centered_gamma=True)
+    assert_equals_float64(f, centered, x, *parameters, shift=1)
+
+
+@BACKENDS
+@CENTERED
+@pytest.mark.parametrize("split", SPLITS)
+def test_blocks_with_an_empty_shard_at_mean_1e4(backend, centered, split):
+    f = on_mesh(functools.partial(ours, centered, backend=backend), split)
+    assert_equals_float64(f, centered, 1e4 * centered + normal(5, 9), *normal(2, 9, seed=1))
+
+
+@BACKENDS
+@pytest.mark.parametrize(
+    "options", [{"how": shard.vmap}, {"check_vma": False}], ids=["vmap", "unchecked"]
+)
+def test_untyped_axes_sum_the_parameters_gradients_once(backend, options):
+    f = on_mesh(functools.partial(nn.layer_norm, backend=backend), "both", **options)
+    assert_equals_float64(f, True, normal(5, 9), *normal(2, 9, seed=1))
+
+
+@BACKENDS
+@pytest.mark.parametrize("split", ["rows", "hidden"])
+def test_forward_mode_and_second_derivatives(backend, split):
+    def derivatives(f):
+        def cubic(x, gamma, beta):
+            return (f(x, gamma, beta) ** 3).sum()
+
+        def both(*args):
+            along = [jnp.cos(x) for x in args]
+            gradient = jax.grad(cubic, (0, 1, 2))
+            backward_twice = jax.grad(lambda *a: (gradient(*a)[0] * along[0]).sum(), (0, 1))
+            return jax.jvp(f, args, tuple(along)), backward_twice(*args)
+
+        return jax.jit(both)(normal(5, 9), *normal(2, 9, seed=1))
+
+    f = on_mesh(functools.partial(nn.layer_norm, backend=backend), split)
+    plain = derivatives(lambda x, gamma, beta: standardise(jnp, True, x)[0] * gamma + beta)
+    assert_close(derivatives(f), plain, 2e-4)
+
+
+@BACKENDS
+@pytest.mark.parametrize("split", ["rows", "both"])
+def test_statistics_along_the_first_axis_with_no_eps(backend, split):
+    def parallel(x, gamma, _):
+        y, stats = nn.layer_norm(
+            x.T, gamma, None, eps=0, axis=0, backend=backend, return_stats=True
+        )
+        return y.T, stats.mean, stats.rstd
+
+    def whole(x, gamma, _):
+        standard, mean, rstd = standardise(jnp, True, x, eps=0)
+        return standard * gamma, mean[:, 0], rstd[:, 0]
+
+    spec = SPLITS[split][0]
+    f = on_mesh(parallel, split, (spec, P(spec[0]), P(spec[0])))
+    assert_agrees(f, whole, normal(5, 9), *normal(2, 9, seed=1))
+
+
+@CENTERED
+def test_a_dimension_of_run_time_length(centered):
+    def parallel(x, gamma):
+        length = x.offset(0) % 3
+        rows, scale = (shard.ragged(b.data, length, "i") for b in (x, gamma))
+        return shard.sum(ours(centered, rows, scale, None, axis=0) ** 3, 0)
+
+    def whole(x, gamma):
+        real = np.array([2, 3, 4])
+        return ((standardise(jnp, centered, x[real].T)[0] * gamma[real]) ** 3).sum(1)
+
+    assert_agrees(mapped(parallel, P("i"), P(), make_mesh(i=4)), whole, normal(8, 3), normal(8))
+
+
+@BACKENDS
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_an_fp8_result_is_scaled_and_saturates(backend, dtype):
+    def body(*args):
+        y, stats = nn.layer_norm(*args, backend=backend, dtype=dtype, scale=limit / 2)
+        return y, stats.amax
+
+    limit, args = float(jnp.finfo(dtype).max), (normal(5, 9), *normal(2, 9, seed=1))
+    y, amax = on_mesh(body, "both", (P("j", "i"), P()))(*args)
+    exact = in_float64(True, *args, args[0])[0]
+    assert abs(exact).max() > 2
+    assert_within(np.asarray(y), np.clip(exact * limit / 2, -limit, limit), dtype)
+    assert_within(amax, abs(exact).max(), "float32")
+
+
+@BACKENDS
+@CENTERED
+def test_a_split_dimension_takes_one_collective_each_way(backend, centered):
+    specs = P(None, "i"), P("i"), P("i")
+    body = functools.partial(ours, centered, backend=backend)
+    f, args = (
+        shard.shard_map(body, make_mesh(i=8), specs, specs[0]),
+        (normal(4, 13), *normal(2, 13)),
+    )
+    both_ways = jax.value_and_grad(lambda *args: f(*args).sum(), (0, 1, 2))
+    assert (len(nccl.plan(f, *args)), len(nccl.plan(both_ways, *args))) == (1, 2)
+    assert communication(f.lower(*args)).total() == 1
+
+
+def test_both_ways_need_no_temporary_of_the_arrays_size():
+    def both_ways(x, dy, gamma):
+        y, pull_back = jax.vjp(nn.layer_norm, x, gamma, gamma)
+        return y, pull_back(dy)
+
+    x, gamma = jax.ShapeDtypeStruct((8192, 768), np.float32), normal(768)
+    memory = jax.jit(both_ways).lower(x, x, gamma).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < x.size * 4 / 50
+
+
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("spec", "kernels"), [(P("i"), 2), (P(None, "i"), 4)], ids=["rows", "hidden"]
+)
+def test_the_kernel_lowers_for_cuda(spec, kernels, dtype):
+    fields = {"device_kind": "NVIDIA H100 80GB HBM3", "num_cores": None, "platform": "cuda"}
+    mesh = AbstractMesh((8,), ("i",), abstract_device=AbstractDevice(**fields))
+    f = shard.shard_map(
+        functools.partial(nn.layer_norm, backend="pallas"), mesh, (spec, P(), P()), spec
+    )
+    x, gamma = jax.ShapeDtypeStruct((8191, 771), dtype), normal(771)
+    with jax.sharding.use_abstract_mesh(mesh):
+        both_ways = jax.jit(jax.value_and_grad(lambda *a: f(*a).sum(), (0, 1, 2)))
+        text = both_ways.trace(x, gamma, gamma).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("custom_call @__gpu$xla.gpu.triton") == kernels
+
+
+@pytest.fixture
+def environment(monkeypatch):
+    _backend._from_environment.cache_clear()
+    yield functools.partial(monkeypatch.setenv, "SHARD_NORM_PALLAS")
+    _backend._from_environment.cache_clear()
+    nn.set_norm_backend(None)
+
+
+def test_a_switch_reaches_jitted_functions_and_never_falls_back(environment):
+    args = normal(2, 4), normal(4)
+    f, pinned = jax.jit(nn.rms_norm), jax.jit(functools.partial(nn.rms_norm, backend="xla"))
+    expected = f(*args)
+    nn.set_norm_backend("pallas")
+    for call in (f, nn.rms_norm):
+        with pytest.raises(RuntimeError, match="backend='pallas' needs a GPU"):
+            call(*args)
+    assert_close(pinned(*args), expected)
+    nn.set_norm_backend(KERNEL)
+    assert "norm_kernel" in str(f.trace(*args).jaxpr)
+    assert_close(f(*args), expected)
+
+
+@pytest.mark.parametrize(
+    ("value", "on"),
+    [
+        ("1", True),
+        ("TRUE", True),
+        ("On", True),
+        ("0", False),
+        ("", False),
+        ("oFF", False),
+        ("false", False),
+    ],
+)
+def test_the_environment_gives_the_first_backend(environment, value, on):
+    environment(value)
+    traced = jax.make_jaxpr(lambda x: nn.rms_norm(x, x))(normal(4))
+    assert ("norm_kernel" in str(traced)) == on
+
+
+def test_any_other_value_is_an_error(environment):
+    environment("yes")
+    with pytest.raises(ValueError, match="SHARD_NORM_PALLAS='yes' is neither on nor off"):
+        nn.rms_norm(normal(4), normal(4))
+
+
+BAD = {
+    r"gamma has shape \(3,\).*length 4": {"gamma": normal(3)},
+    r"beta has shape \(1, 4\)": {"beta": normal(1, 4)},
+    "x is of dtype int32": {"x": np.ones(4, np.int32)},
+    "gamma is None": {"gamma": None},
+    "axis=2 is out of range": {"axis": 2},
+    "eps=-1": {"eps": -1},
+    "dtype=int8": {"dtype": "int8"},
+    "together with an fp8 dtype": {"scale": 2.0},
+    "backend='cuda' is unknown": {"backend": "cuda"},
+}
+
+
+@BACKENDS
+@pytest.mark.parametrize("message", BAD)
+def test_bad_input_is_refused_whatever_the_backend(backend, message):
+    good = {"x": normal(2, 4), "gamma": normal(4), "beta": normal(4), "backend": backend}
+    with pytest.raises((ValueError, TypeError), match=message):
+        nn.layer_norm(**good | BAD[message])

@@ -1,0 +1,62 @@
+"""Run generated programs against their oracles, and shrink any that fails."""
+
+import argparse
+import itertools
+import sys
+import time
+import traceback
+
+import jax
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+from collectives import _flags
+from collectives.testing import fake_devices
+
+
+def main():
+    parser = argparse.ArgumentParser("python3 run.py stress", description=__doc__)
+    parser.add_argument("--minutes", type=_flags.amount, default=60, help="default: 60")
+    parser.add_argument("--seed", type=int, default=0, help="that of the first batch (default: 0)")
+    parser.add_argument(
+        "--no-shrink", action="store_true", help="report failures as they are found"
+    )
+    args = parser.parse_args()
+    fake_devices(8)
+    from tests.stress import blocks, ranks
+
+    passed, failed, start = 0, [], time.monotonic()
+    for batch in itertools.count(args.seed):
+
+        @seed(batch)
+        @settings(
+            max_examples=25,
+            deadline=None,
+            database=None,
+            suppress_health_check=list(HealthCheck),
+            report_multiple_bugs=False,
+            phases=[Phase.generate, Phase.shrink][: 2 - args.no_shrink],
+        )
+        @given(st.just((ranks, blocks)[batch % 2]), st.data())
+        def program(family, data):
+            nonlocal passed
+            family.run(data)
+            passed += 1
+
+        try:
+            program()
+        except Exception:
+            traceback.print_exc(limit=-4, chain=False)
+            failed.append(batch)
+        jax.clear_caches()
+        minutes = (time.monotonic() - start) / 60
+        print(
+            f"JAX {jax.__version__}, seed {batch}, {minutes:.1f} min: {passed} passed; failed seeds {failed}",
+            flush=True,
+        )
+        if minutes >= args.minutes:
+            return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,223 @@
+"""Chains of operations on blocks, with NaN in the padding, against the unsharded computation."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import assume
+from hypothesis import strategies as st
+from jax.sharding import PartitionSpec as P
+
+import shard
+from shard import nn
+from tests.shard.helpers import mapped, poison, with_gradients
+from tests.shard.test_properties import cases
+from tests.stress.transformations import INSIDE, OUTSIDE
+from tests.support import make_mesh, normal
+
+
+def length(x, dim):
+    return getattr(x, "global_shape", x.shape)[dim]
+
+
+def vector(x, w, dim):
+    return w + np.float32(np.arange(length(x, dim)) / 9)
+
+
+def matrix(x, w, dim):
+    return w * normal(length(x, dim), length(x, dim)) / 2
+
+
+def layout(x, dim):
+    return "AB"[:dim] + "H" + "AB"[dim : x.ndim - 1]
+
+
+def keeping_split(b, dim):
+    """The axes that split `dim`, and the rule that splits it so again."""
+    split = b._splits[dim]
+    return (split.axes, shard.Sizes(split.partition.lengths)) if split else ((), None)
+
+
+def linear(b, w, dim):
+    """A row-parallel layer, whose whole result is cut again by adding zeros."""
+    return b * 0 + nn.linear(b, matrix(b, w, dim), vector(b, w, dim), layout=layout(b, dim))
+
+
+def scatter(b, w, dim):
+    axes, rule = keeping_split(b, dim)
+    if not axes:
+        return b
+    whole = shard.all_gather(b, axes) / len(rule.sizes)
+    return shard.reduce_scatter(whole, axes, dim, split=rule)
+
+
+def there_and_back(b, w, dim):
+    (axes, rule), free = keeping_split(b, dim), [d for d, n in enumerate(b.shape) if n is not None]
+    if not axes or not free:
+        return b * w
+    return shard.all_to_all(
+        poison(shard.all_to_all(b, axes, free[0], dim)) * w, axes, dim, free[0], split=rule
+    )
+
+
+def standardised(x, w, dim, centered):
+    x = x.swapaxes(dim, -1)
+    x = x - centered * x.mean(-1, keepdims=True)
+    return (
+        x / jnp.sqrt((x * x).mean(-1, keepdims=True) + 0.5) * vector(x, w, -1)
+        + centered * vector(x, w, -1)
+    ).swapaxes(dim, -1)
+
+
+def labels(x, dim):
+    shape = [length(x, d) for d in range(x.ndim) if d != dim]
+    return np.arange(int(np.prod(shape)), dtype=np.int32).reshape(shape) % length(x, dim)
+
+
+def loss_of_whole(x, w, dim):
+    picked = jnp.take_along_axis(x, np.expand_dims(labels(x, dim), dim), dim)
+    return x + jax.nn.logsumexp(x, dim, keepdims=True) - picked
+
+
+def windows(x, dim):
+    return jnp.stack([jnp.roll(x, shift, dim) for shift in (2, 1, 0, -1)], axis=-1)
+
+
+def ramp(x, w, dim):
+    """Multiply by a plain vector of the whole length."""
+    return (x.swapaxes(dim, -1) * vector(x, w, dim)).swapaxes(dim, -1)
+
+
+def axes_of(b):
+    return [axis for split in b._splits if split for axis in split.axes]
+
+
+def reduced(name, **options):
+    def step(module):
+        return lambda x, w, dim: x - w * getattr(module, name)(x, dim, keepdims=True, **options)
+
+    return step(shard), step(jnp)
+
+
+def same(step):
+    return step, step
+
+
+# Each step keeps the shape: (on a block, on the whole array), of (x, a scalar parameter, dim).
+STEPS = {
+    "affine": same(lambda x, w, dim: w * x + 1),
+    "divide": same(lambda x, w, dim: w / (x * x + 1)),
+    "power": same(lambda x, w, dim: (abs(x) + 1) ** w),
+    "ramp": same(ramp),
+    "map": (
+        lambda b, w, dim: b.map(lambda row, w: jnp.log(row**2 + w), w),
+        lambda x, w, dim: jnp.log(x**2 + w),
+    ),
+    "where": (
+        lambda b, w, dim: shard.where(b > 0.1234, b, w),
+        lambda x, w, dim: jnp.where(x > 0.1234, x, w),
+    ),
+    **{name: reduced(name) for name in ("sum", "mean", "max", "min", "var")},
+    "softmax": (lambda b, w, dim: shard.softmax(b, dim), lambda x, w, dim: jax.nn.softmax(x, dim)),
+    "logsumexp": (
+        lambda b, w, dim: b - shard.logsumexp(b * w, dim, keepdims=True),
+        lambda x, w, dim: x - jax.nn.logsumexp(x * w, dim, keepdims=True),
+    ),
+    "cumsum": (lambda b, w, dim: shard.cumsum(b, dim), lambda x, w, dim: jnp.cumsum(x, dim)),
+    "roll": (lambda b, w, dim: shard.roll(b, 5, dim), lambda x, w, dim: jnp.roll(x, 5, dim)),
+    "stencil": (
+        lambda b, w, dim: shard.halo(b, 2, 1, dim, wrap=True) @ (w + np.float32([1, -2, 0, 3])) / 4,
+        lambda x, w, dim: windows(x, dim) @ (w + np.float32([1, -2, 0, 3])) / 4,
+    ),
+    "gather": (
+        lambda b, w, dim: b * shard.all_gather(b, tuple(axes_of(b))),
+        lambda x, w, dim: x * x,
+    ),
+    "scatter": (scatter, lambda x, w, dim: x),
+    "exchange": (there_and_back, lambda x, w, dim: x * w),
+    "take": (
+        lambda b, w, dim: b + shard.take(b, np.array([-1]), dim),
+        lambda x, w, dim: x + jnp.take(x, np.array([-1]), dim),
+    ),
+    "linear": (
+        linear,
+        lambda x, w, dim: (x.swapaxes(dim, -1) @ matrix(x, w, dim) + vector(x, w, dim)).swapaxes(
+            dim, -1
+        ),
+    ),
+    "layer_norm": (
+        lambda b, w, dim: nn.layer_norm(b, *[vector(b, w, dim)] * 2, axis=dim, eps=0.5),
+        lambda x, w, dim: standardised(x, w, dim, True),
+    ),
+    "rms_norm": (
+        lambda b, w, dim: nn.rms_norm(b, vector(b, w, dim), axis=dim, eps=0.5),
+        lambda x, w, dim: standardised(x, w, dim, False),
+    ),
+    "cross_entropy": (
+        lambda b, w, dim: (
+            b + nn.cross_entropy(b, labels(b, dim), axis=dim)[(slice(None),) * dim + (None,)]
+        ),
+        loss_of_whole,
+    ),
+    "dropout": (
+        lambda b, w, dim: b + nn.dropout(jax.random.key(dim), b, 0.5),
+        lambda x, w, dim: x + 2 * x * jax.random.bernoulli(jax.random.key(dim), 0.5, x.shape),
+    ),
+}
+INTEGER_STEPS = [
+    "sum",
+    "max",
+    "min",
+    "cumsum",
+    "roll",
+    "gather",
+    "affine",
+    "where",
+    "exchange",
+    "take",
+]
+
+
+def run(data):
+    case, dtype = data.draw(cases()), data.draw(st.sampled_from(["float32"] * 4 + ["int32"]))
+    names = st.sampled_from(INTEGER_STEPS if dtype == "int32" else list(STEPS))
+    links = st.tuples(names, st.integers(0, len(case.shape) - 1), st.sampled_from(list(INSIDE)))
+    chain = data.draw(st.lists(links, min_size=1, max_size=4))
+    how = data.draw(st.sampled_from(["checked", "unchecked", "vmap"]))
+    outside = OUTSIDE["plain" if dtype == "int32" else data.draw(st.sampled_from(list(OUTSIDE)))]
+
+    def parallel(b, w):
+        for name, dim, inside in chain:
+            step = INSIDE[inside](lambda b, f=STEPS[name][0], dim=dim: f(b, w, dim))
+            b = poison(step(b))
+        return b
+
+    def whole(x, w):
+        for name, dim, _ in chain:
+            x = STEPS[name][1](x, w, dim)
+        return x
+
+    options = {"how": shard.vmap} if how == "vmap" else {"check_vma": how == "checked"}
+    f = mapped(
+        parallel,
+        (case.spec, P()),
+        case.spec,
+        make_mesh(**case.sizes),
+        splits=case.splits,
+        **options,
+    )
+    x, w = normal(*case.shape), np.float32(0.75)
+    args = (np.int32(4 * x), np.int32(2)) if dtype == "int32" else (x, w)
+    actual = jax.tree.leaves(with_gradients(outside(f))(*args))
+    reference = with_gradients(outside(whole))
+    expected = jax.tree.leaves(reference(*args))
+    nudged = (
+        expected
+        if dtype == "int32"
+        else jax.tree.leaves(reference(x * (1 + 1e-6 * normal(*x.shape, seed=1)), w))
+    )
+    # A gradient by `w` adds up terms as large as the results, which may cancel.
+    scale = max(1, *(abs(want).max() for want in expected))
+    for got, want, other in zip(actual, expected, nudged, strict=True):
+        assume(np.isfinite(want).all() and abs(want - other).max() <= 1e-4 * scale)
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        np.testing.assert_allclose(got, want, 0, 0 if dtype == "int32" else 2e-4 * scale)
