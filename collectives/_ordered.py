@@ -62,7 +62,7 @@ def _flush(x: Array, signed: bool = True) -> Array:
 def _total(stacked: Array, *, divisor: int) -> Array:
     if len(stacked) <= _UNROLL:
         return add(list(stacked), divisor)
-    result = lax.fori_loop(1, len(stacked), lambda i, s: _plus(s, stacked[i]), _first(stacked[0]))
+    result, _ = lax.scan(lambda s, term: (_plus(s, term), None), _first(stacked[0]), stacked[1:])
     return (result if divisor == 1 else add([result], divisor)).astype(stacked.dtype)
 
 

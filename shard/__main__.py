@@ -1,24 +1,29 @@
 """The command line: `python -m shard bench`."""
 
 import argparse
+import sys
+from collections.abc import Sequence
 
+from collectives import _flags
 from shard._bench import calls, norms, uneven
 
 BENCHMARKS = {"uneven": uneven, "calls": calls, "norms": norms}
 
 
-def main() -> None:
+def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m shard")
     commands = parser.add_subparsers(required=True, metavar="command")
     bench = commands.add_parser("bench", help="time rivals side by side, in one run")
     names = bench.add_subparsers(required=True, metavar="benchmark")
     for name, module in BENCHMARKS.items():
         one = names.add_parser(name, help=module.__doc__, description=module.__doc__)
-        one.add_argument("--seconds", type=float, default=3.0, help="for each row (default: 3)")
+        one.add_argument(
+            "--seconds", type=_flags.amount, default=3.0, help="for each row (default: 3)"
+        )
         one.set_defaults(run=module.run)
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     args.run(args.seconds)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -16,7 +16,7 @@ from shard._block import Block
 from shard._boundary import Stored, is_placed
 from shard._layout import AnyMesh, Layout
 from shard._partition import Partition
-from shard._program import program
+from shard._program import program, tidy
 from shard._split import Split
 
 
@@ -175,7 +175,10 @@ def store_results(caller: str, results: Any, mesh: AnyMesh, out_specs: Any) -> A
             even = Partition((b.data.shape[dim],) * collectives.axis_size(axes))
             splits.append(split or (Split(axes, even) if axes else None))
         shape = tuple(s.size if s else n for s, n in zip(splits, b.data.shape, strict=True))
-        return Stored(b.data, _layout.intern(Layout(mesh, shape, tuple(splits))))
+        return Stored(
+            b.filled(0) if tidy.value else b.data,
+            _layout.intern(Layout(mesh, shape, tuple(splits))),
+        )
 
     leaves, tree = jax.tree.flatten(results, is_block)
     specs = _arguments.spread(caller, "out_specs", out_specs, results, is_block)

@@ -17,6 +17,9 @@ from shard._layout import AnyMesh, Layout
 #: From the structure of `(args, kwargs)` and its leaves' signatures, to the leaves' layouts.
 Plan = Callable[[Any, Sequence[Signature]], Sequence[Layout | None]]
 
+#: Whether results must have zeros for padding, because JAX is going to look for NaN in them.
+tidy = jax.make_user_context(False)
+
 
 def program(
     f: Callable[..., Any],
@@ -72,6 +75,9 @@ def program(
 
     @functools.wraps(f, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
+        if (jax.config.jax_debug_nans or jax.config.jax_debug_infs) and not tidy.value:
+            with tidy(True):
+                return call(*args, **kwargs)
         if not is_tracing():
             return run(outermost, *args, **kwargs)
         args, kwargs = admit(args, kwargs, True)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 import collectives
 from collectives import _compat
@@ -81,18 +82,37 @@ class Reduction:
         return self._extremum(largest=False)
 
     def _extremum(self, largest: bool) -> Any:
+        data, real = self._candidates(largest), _padded.mask(self.b._splits, self.dims)
+        bound = tuple(_compat.bound_axes().items())
+        return self._result(_best(largest, self.dims, self.axes, bound, data, real))
+
+    def first_index(self, largest: bool) -> Any:
+        """Where the first extremum, or the first NaN, lies in the whole array."""
+        b, data = self.b, lax.stop_gradient(self._candidates(largest))
+        index, real = jnp.zeros((), int), True
+        for dim, at in zip(self.dims, _locate(data, self.dims, largest), strict=True):
+            split = b._splits[dim]
+            index = index * (split.total() if split else data.shape[dim]) + (
+                b.offset(dim) + at
+            ).astype(index.dtype)
+            real &= at < b.length(dim)
+        if self.axes:
+            last, extremum = jnp.iinfo(index.dtype).max, jnp.max if largest else jnp.min
+            own = extremum(data, self.dims, keepdims=True), jnp.where(real, index, last)
+            values, indices = collectives.all_gather(own, self.axes, to="invarying")
+            index = jnp.where(
+                (values == extremum(values, 0)) | (values != values), indices, last
+            ).min(0)
+        return self._result(index)
+
+    def _candidates(self, largest: bool) -> jax.Array:
         b = self.b
         if any(b.global_shape[dim] == 0 for dim in self.dims):
             raise ValueError(
                 f"{self.caller}: shape {b.global_shape} has no element along {self.dims}.\n"
                 "An empty array has no extremum; reduce over other dimensions."
             )
-        data, real = (
-            self._filled(limit(b.dtype, highest=not largest)),
-            _padded.mask(b._splits, self.dims),
-        )
-        bound = tuple(_compat.bound_axes().items())
-        return self._result(_best(largest, self.dims, self.axes, bound, data, real))
+        return self._filled(limit(b.dtype, highest=not largest))
 
     def _filled(self, value: Any) -> jax.Array:
         return _padded.fill(self.b.data, self.b._splits, value, self.dims)
@@ -159,6 +179,19 @@ def _best_jvp(largest: bool, dims: Any, axes: Axes, bound: Any, primals: Any, ta
         best = _best(largest, dims, axes, bound, data, real)
         if not jnp.issubdtype(data.dtype, jnp.inexact):
             return best, np.zeros(best.shape, jax.dtypes.float0)
-        ties = (data == best if real is None else (data == best) & real).astype(wide(data.dtype))
+        # XLA may compute `data` twice and round it differently, so that nothing equals its maximum.
+        first = (jnp.max if largest else jnp.min)(data, dims, keepdims=True) == best
+        for dim, at in zip(dims, _locate(lax.stop_gradient(data), dims, largest), strict=True):
+            first &= lax.broadcasted_iota(at.dtype, data.shape, dim) == at
+        ties = (data == best) | first
+        ties = (ties if real is None else ties & real).astype(wide(data.dtype))
         share = jnp.where(best != best, np.nan, ties / total(ties))
         return best, total(tangents[0].astype(ties.dtype) * share).astype(data.dtype)
+
+
+def _locate(data: jax.Array, dims: tuple[int, ...], largest: bool) -> tuple[jax.Array, ...]:
+    """The index of this rank's first extremum along each of `dims`."""
+    shape = [1 if dim in dims else n for dim, n in enumerate(data.shape)]
+    lengths = [data.shape[dim] for dim in dims]
+    rows = jnp.moveaxis(data, dims, range(-len(dims), 0)).reshape(*shape, math.prod(lengths))
+    return jnp.unravel_index((jnp.argmax if largest else jnp.argmin)(rows, -1), lengths)

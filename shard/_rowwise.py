@@ -43,8 +43,10 @@ def map_rows(b: Padded, fn: Callable[..., Any], params: tuple[Any, ...]) -> Any:
         return _with_closure_guarded(fn, (row, *args))
 
     mapped = on_row
-    for _ in dims:
-        mapped = jax.vmap(mapped)
+    # Rows stay where they lie, so that an elementwise `fn` transposes nothing.
+    lying = [[dim for dim, split in enumerate(x._splits) if split] for x in blocks]
+    for order in reversed(range(len(dims))):
+        mapped = jax.vmap(mapped, tuple(each[order] - order for each in lying))
 
     def as_block(y: jax.Array) -> Any:
         # Split dimensions go back to where they were, or as near as the new rows allow.
@@ -52,7 +54,7 @@ def map_rows(b: Padded, fn: Callable[..., Any], params: tuple[Any, ...]) -> Any:
         new = tuple(dict(zip(places, splits, strict=True)).get(dim) for dim in range(y.ndim))
         return b._like(_padded.fill(jnp.moveaxis(y, range(len(dims)), places), new, 0), new)
 
-    results = mapped(*map(_rows_first, blocks))
+    results = mapped(*map(_with_real_rows, blocks))
     if any(
         isinstance(y, Padded) for y in jax.tree.leaves(results, lambda y: isinstance(y, Padded))
     ):
@@ -63,13 +65,12 @@ def map_rows(b: Padded, fn: Callable[..., Any], params: tuple[Any, ...]) -> Any:
     return jax.tree.map(as_block, results)
 
 
-def _rows_first(b: Padded) -> jax.Array:
-    dims, data = [dim for dim, split in enumerate(b._splits) if split], b.data
-    real = _padded.mask(b._splits)
+def _with_real_rows(b: Padded) -> jax.Array:
+    data, real = b.data, _padded.mask(b._splits)
     if real is not None and data.size:
         first = data[tuple(slice(1) if split else slice(None) for split in b._splits)]
         data = jnp.where(real, data, lax.stop_gradient(first))
-    return jnp.moveaxis(data, dims, range(len(dims)))
+    return data
 
 
 def _with_closure_guarded(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from shard import _padded
 from shard._elementwise import apply
 from shard._reduce import Reduction, cast, inexact, wide
 
@@ -86,14 +85,12 @@ def norm(b: Any, axis: Axis = None, *, ord: float = 2, keepdims: bool = False) -
 
 def argmax(b: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
     """The index in the whole array of the first maximum, or of the first NaN."""
-    over = Reduction.of("shard.argmax", b, axis, keepdims)
-    return _first_index(over, Reduction.max)
+    return Reduction.of("shard.argmax", b, axis, keepdims).first_index(largest=True)
 
 
 def argmin(b: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
     """The index in the whole array of the first minimum, or of the first NaN."""
-    over = Reduction.of("shard.argmin", b, axis, keepdims)
-    return _first_index(over, Reduction.min)
+    return Reduction.of("shard.argmin", b, axis, keepdims).first_index(largest=False)
 
 
 def logsumexp(b: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
@@ -143,15 +140,3 @@ def _variance(over: Reduction, ddof: int, finish: Callable[[Any], Any]) -> Any:
     freedom = jnp.asarray(over.count() - ddof, squares.dtype)
     variance = squares / jnp.where(freedom > 0, freedom, np.nan)
     return cast(apply(finish, variance), jnp.finfo(dtype).dtype)
-
-
-def _first_index(over: Reduction, extremum: Callable[[Reduction], Any]) -> Any:
-    b = over.b
-    x = b._like(lax.stop_gradient(b.data))
-    hit = _padded.view((x == extremum(over.on(x, True))) | (x != x))
-    index = jnp.zeros((), int)
-    for dim in over.dims:
-        split, length = b._splits[dim], b.data.shape[dim]
-        here = _padded.along(b.offset(dim) + lax.iota(np.int32, length), dim, b.ndim)
-        index = index * (split.total() if split else length) + here
-    return over.on(b._like(jnp.where(hit.data, index, jnp.iinfo(index.dtype).max))).min()

@@ -26,11 +26,11 @@ def plan(f: Callable[..., Any], *args: Any, nccl_version: tuple[int, int] = (2, 
         nccl_version: Before 2.28, an all-to-all is a group of sends and receives.
 
     Example:
-        >>> import collectives
         >>> mesh = jax.sharding.AbstractMesh((64,), ("i",))
         >>> f = jax.shard_map(lambda x: collectives.psum(x, "i"), mesh=mesh, in_specs=jax.P("i"),
         ...                   out_specs=jax.P())
-        >>> (call,) = plan(f, jax.ShapeDtypeStruct((64, 1000), "float32"))
+        >>> rows = jax.NamedSharding(mesh, jax.P("i"))
+        >>> (call,) = plan(f, jax.ShapeDtypeStruct((64, 1000), "float32", sharding=rows))
         >>> call.function, call.count, call.datatype, call.reduction
         ('ncclAllReduce', 1000, 'ncclFloat32', 'ncclSum')
     """

@@ -19,9 +19,16 @@ from collectives.nccl import _lax
 from collectives.nccl._call import Site
 
 #: These run their one jaxpr once, on their own operands.
-_CALLS = ("jit", "closed_call", "checkpoint", "remat", "custom_jvp_call", "custom_vjp_call")
+_CALLS = ("jit", "closed_call", "remat2", "remat3", "custom_jvp_call", "custom_vjp_call")
 #: These run code that is not in the jaxpr.
-_OPAQUE = ("ffi_call", "custom_partitioning", "call_exported", "pure_callback", "io_callback")
+_OPAQUE = (
+    "ffi_call",
+    "custom_partitioning",
+    "call_exported",
+    "call_hi_primitive",
+    "pure_callback",
+    "io_callback",
+)
 #: Outside a `shard_map`, these leave an array where it is.
 _IN_PLACE = ("copy", "convert_element_type", "stop_gradient", "name")
 #: The axes that split each dimension, without those at the end that none splits.

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
 from collectives.testing._devices import make_mesh
 
@@ -43,7 +43,7 @@ def meshes(
     shapes = [shape for shape in itertools.product(sizes, repeat=count) if math.prod(shape) <= most]
     shape = draw(st.sampled_from(sorted(shapes, key=math.prod)))
     if abstract:
-        return AbstractMesh(shape, tuple(axis_names[:count]))
+        return AbstractMesh(shape, tuple(axis_names[:count]), (AxisType.Auto,) * count)
     return make_mesh(**dict(zip(axis_names, shape, strict=False)))
 
 

@@ -83,7 +83,7 @@ def _heads(name: str, x: Any, layout: str, head_dim: int) -> Any:
             f"{_CALLER}: {name} has {split}, which cuts through heads of {head_dim}.\n"
             f"Split its weight with shard.Chunks(multiple_of={head_dim})."
         )
-    return _padded.view(_shapes.reshape(b, [*b.shape[:_HEADS], sum(lengths) // head_dim, head_dim]))
+    return _padded.view(_shapes.reshape(b, [*b.shape[:_HEADS], -1, head_dim]))
 
 
 def _check_shapes(q: Any, k: Any, v: Any, causal: bool) -> None:

@@ -52,7 +52,8 @@ def moments(t: Tile) -> dict[str, Array]:
     x = t.elements["x"].astype(t.dtype)
     if not t.centered:
         return {"squares": _sum(jnp.square(_real(t, x)))}
-    pivot = lax.stop_gradient(_mean(t, _real(t, x)))
+    # All uses of the pivot must round it alike, so keep its product out of fused multiply-adds.
+    pivot = lax.stop_gradient(jnp.minimum(_mean(t, _real(t, x)), jnp.finfo(t.dtype).max))
     shift = _mean(t, _real(t, x - pivot))
     return {
         "pivot": pivot,

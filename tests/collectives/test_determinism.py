@@ -13,6 +13,8 @@ from tests.collectives.test_dtypes import all_calls, run
 from tests.support import assert_same_bits, normal
 
 SUMS = ("psum", "reduce_scatter", "pmean")
+#: From outside, JAX transposes one map at a time, so a sum across two maps has two stages.
+ORDERED_FROM_OUTSIDE = ("shard_map", "mesh_axes_out_of_order", "vmap")
 
 
 @pytest.fixture(autouse=True)
@@ -85,7 +87,9 @@ def test_many_ranks_under_vmap():
 
 
 @pytest.mark.parametrize("groups", [None, [[5, 0, 3], [2, 4, 1]]], ids=["all", "groups"])
-@pytest.mark.parametrize("where", [*MAIN, "shard_map_unchecked", "two_vmaps"])
+@pytest.mark.parametrize(
+    "where", [*ORDERED_FROM_OUTSIDE, "shard_map_unchecked", "vmap_then_mesh", "two_vmaps"]
+)
 def test_gradients_inside_and_outside(where, groups):
     context = CONTEXTS[where]
     x, cotangent = normal(6, 50), normal(6, 50, seed=1) ** 5
@@ -101,13 +105,14 @@ def test_gradients_inside_and_outside(where, groups):
         return lambda x, ct: [jax.vjp(lambda x, i=i: f(x)[i], x)[1](ct)[0] for i in (0, 1)]
 
     expected = [f(cotangent, axis_index_groups=groups) for f in (reference.psum, reference.pmean)]
-    for f in (jax.jit(gradients(context.map(body))), context.map(gradients(body))):
+    ways = [context.map(gradients(body)), jax.jit(gradients(context.map(body)))]
+    for f in ways[: 1 + (where in ORDERED_FROM_OUTSIDE)]:
         for actual, wanted in zip(f(x, cotangent), expected, strict=True):
             assert_same_bits(actual, wanted)
 
 
 @pytest.mark.usefixtures("_either_lowering")
-@pytest.mark.parametrize("where", MAIN)
+@pytest.mark.parametrize("where", ORDERED_FROM_OUTSIDE)
 def test_pvary_routes_the_gradient_of_a_replicated_input_through_our_sum(where):
     context, x = CONTEXTS[where], normal(6, 50) ** 5
 

@@ -60,7 +60,7 @@ def test_values_and_gradients(monkeypatch, strategy, grouped):
 
     gradients = [*map(lambda call, x, ct: call.oracle_vjp(x, ct), cases, xs, cotangents)]
     assert_close(jax.jit(both)(xs), (expected, gradients))
-    assert ran == set(KINDS[strategy])
+    assert ran == {call.name for call in cases}
 
 
 def test_a_broadcast_by_tree_keeps_every_bit_in_groups_of_any_size(monkeypatch):

@@ -1,0 +1,75 @@
+"""The benchmarks: what they report, and what they refuse. No test reads a time."""
+
+import json
+
+import pytest
+
+import collectives
+from collectives.__main__ import main
+from collectives._bench.work import gpt2_leaves
+from shard.__main__ import main as shard_main
+from shard._bench import norms
+
+
+def test_a_sweep_reads_like_nccl_tests(tmp_path, capsys):
+    files = f"--json {tmp_path}/rows.json --plot {tmp_path}/plot.svg"
+    assert (
+        main(f"bench -b 64 -e 1K -f 16 --ops all_gather --devices 4 --seconds 0 {files}".split())
+        == 0
+    )
+    assert "size     count          type redop  root time (us)" in capsys.readouterr().out
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert [(row["size"], row["count"], row["wrong"]) for row in rows] == [
+        (256, 16, 0),
+        (4096, 256, 0),
+    ]
+    assert rows[0]["busbw"] == pytest.approx(256 / rows[0]["seconds"]["ours"] / 1e9 * 3 / 4)
+    assert "float32 vs lax" in (tmp_path / "plot.svg").read_text()
+
+
+def test_wrong_elements_are_counted_and_fail_the_run(monkeypatch, capsys):
+    monkeypatch.setattr(collectives, "psum", collectives.pmax)
+    assert main(["bench", "-b", "64", "--ops", "psum", "--devices", "2", "--seconds", "0"]) == 1
+
+
+@pytest.mark.parametrize(("suite", "column"), [("overhead", "eager call / lax"), ("vmap", "12800")])
+def test_the_other_suites(capsys, suite, column):
+    assert main(f"bench --suite {suite} --ops psum --devices 2 --seconds 0".split()) == 0
+    assert column in capsys.readouterr().out
+
+
+def test_the_gpt2_tree_has_the_published_size():
+    assert (len(gpt2_leaves()), sum(gpt2_leaves())) == (148, 124_439_808)
+
+
+def test_the_norm_benchmark_has_a_row_for_each_rival(monkeypatch, capsys):
+    monkeypatch.setattr(norms, "SHAPE", (16, 8))
+    shard_main(["bench", "norms", "--seconds", "0"])
+    assert capsys.readouterr().out.count("flax.linen.LayerNorm") == 2
+
+
+@pytest.mark.whole
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-b 4X", "is not a size"),
+        ("-b 1T", "and the machine has"),
+        ("-b 8 -e 4T", "and the machine has"),
+        ("-b 8 -e 4", "is less than -b"),
+        ("-f 1", "would never reach"),
+        ("--dtypes text", "is not a dtype"),
+        ("--dtypes int4", "cannot run"),
+        ("--devices 0", "not a positive integer"),
+        ("--devices 100000", "at most 256"),
+        ("--processes 2 --devices 3", "--processes 2 divides"),
+        ("--mpi tcp", "pass --processes 2"),
+        ("--seconds nan", "not a number"),
+        ("--json /no/such/directory/x", "can be written"),
+        ("--plot x.doc", "pass a .png"),
+        ("--suite vmap --deterministic", "takes no"),
+    ],
+)
+def test_bad_flags_are_refused_at_once(capsys, flags, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *flags.split()])
+    assert message in capsys.readouterr().err
