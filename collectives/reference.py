@@ -37,7 +37,7 @@ _Groups = Iterable[Sequence[int]] | None
 
 def psum(x: ArrayLike, *, axis_index_groups: _Groups = None) -> _Array:
     """Each rank gets the sum of its group."""
-    return _each_rank(x, axis_index_groups, lambda group, _: _total(group))
+    return _shared(x, axis_index_groups, lambda group: _total(group))
 
 
 def pmean(x: ArrayLike, *, axis_index_groups: _Groups = None) -> _Array:
@@ -46,30 +46,30 @@ def pmean(x: ArrayLike, *, axis_index_groups: _Groups = None) -> _Array:
     if _is_integer(x.dtype):
         x = x.astype(np.float64 if x.itemsize == 8 else np.float32)
 
-    def mean(group: _Array, _: int) -> _Array:
+    def mean(group: _Array) -> _Array:
         total = _total(_widen(group))
         parts = _parts(total)
         share = _flush((0 + parts) / parts.dtype.type(len(group)))
         return share.view(total.dtype).reshape(total.shape).astype(group.dtype)
 
-    return _each_rank(x, axis_index_groups, mean)
+    return _shared(x, axis_index_groups, mean)
 
 
 def pmax(x: ArrayLike, *, axis_index_groups: _Groups = None) -> _Array:
     """Each rank gets the elementwise maximum of its group. NaN wins."""
-    return _each_rank(x, axis_index_groups, lambda g, _: _widen(g).max(axis=0).astype(g.dtype))
+    return _shared(x, axis_index_groups, lambda g: _widen(g).max(axis=0).astype(g.dtype))
 
 
 def pmin(x: ArrayLike, *, axis_index_groups: _Groups = None) -> _Array:
     """Each rank gets the elementwise minimum of its group. NaN wins."""
-    return _each_rank(x, axis_index_groups, lambda g, _: _widen(g).min(axis=0).astype(g.dtype))
+    return _shared(x, axis_index_groups, lambda g: _widen(g).min(axis=0).astype(g.dtype))
 
 
 def all_gather(
     x: ArrayLike, *, axis: int = 0, tiled: bool = False, axis_index_groups: _Groups = None
 ) -> _Array:
     """Each rank gets the operands of its group, in the group's order."""
-    return _each_rank(x, axis_index_groups, lambda group, _: _join(list(group), axis, tiled))
+    return _shared(x, axis_index_groups, lambda group: _join(list(group), axis, tiled))
 
 
 def reduce_scatter(
@@ -81,10 +81,10 @@ def reduce_scatter(
 ) -> _Array:
     """The rank at position `i` of a group gets piece `i` of the group's sum."""
 
-    def receive(group: _Array, position: int) -> _Array:
-        return _piece(_total(group), position, len(group), scatter_dimension, tiled)
+    def receive(group: _Array) -> list[_Array]:
+        return _pieces(_total(group), len(group), scatter_dimension, tiled)
 
-    return _each_rank(x, axis_index_groups, receive)
+    return _each_group(x, axis_index_groups, receive)
 
 
 def all_to_all(
@@ -97,16 +97,16 @@ def all_to_all(
 ) -> _Array:
     """The rank at position `i` of a group gets piece `i` from each of its members."""
 
-    def receive(group: _Array, position: int) -> _Array:
-        pieces = [_piece(sent, position, len(group), split_axis, tiled) for sent in group]
-        return _join(pieces, concat_axis, tiled)
+    def receive(group: _Array) -> list[_Array]:
+        sent = [_pieces(operand, len(group), split_axis, tiled) for operand in group]
+        return [_join(list(pieces), concat_axis, tiled) for pieces in zip(*sent, strict=True)]
 
-    return _each_rank(x, axis_index_groups, receive)
+    return _each_group(x, axis_index_groups, receive)
 
 
 def collective_broadcast(x: ArrayLike, source: int, *, axis_index_groups: _Groups = None) -> _Array:
     """Each rank gets the operand at position `source` of its group."""
-    return _each_rank(x, axis_index_groups, lambda group, _: group[source, ...])
+    return _shared(x, axis_index_groups, lambda group: group[source, ...])
 
 
 def ppermute(x: ArrayLike, perm: Iterable[tuple[int, int]]) -> _Array:
@@ -118,14 +118,15 @@ def ppermute(x: ArrayLike, perm: Iterable[tuple[int, int]]) -> _Array:
     return result
 
 
-def _each_rank(x: ArrayLike, groups: _Groups, receive: Callable[[_Array, int], _Array]) -> _Array:
-    x = np.asarray(x)
-    results = {}
+def _each_group(x: ArrayLike, groups: _Groups, receive: Callable[[_Array], list[_Array]]) -> _Array:
+    x, results = np.asarray(x), dict[int, _Array]()
     for ranks in [range(len(x))] if groups is None else groups:
-        operands = x[list(ranks)]
-        for position, rank in enumerate(ranks):
-            results[rank] = receive(operands, position)
+        results.update(zip(ranks, receive(x[list(ranks)]), strict=True))
     return np.stack([results[rank] for rank in range(len(x))])
+
+
+def _shared(x: ArrayLike, groups: _Groups, result: Callable[[_Array], _Array]) -> _Array:
+    return _each_group(x, groups, lambda group: [result(group)] * len(group))
 
 
 def _is_integer(dtype: np.dtype[Any]) -> bool:
@@ -147,7 +148,7 @@ def _flush(x: _Array) -> _Array:
     if _is_integer(x.dtype):
         return x
     parts = _parts(x)
-    kept = np.where(abs(parts) < np.finfo(parts.dtype).tiny, np.copysign(0, parts), parts)
+    kept = parts * ~(abs(parts) < np.finfo(parts.dtype).tiny)
     return kept.view(x.dtype).reshape(x.shape)
 
 
@@ -157,9 +158,8 @@ def _total(group: _Array) -> _Array:
     return total if group.dtype == np.bool_ else total.astype(group.dtype)
 
 
-def _piece(x: _Array, position: int, count: int, axis: int, tiled: bool) -> _Array:
-    piece = np.split(x, count, axis)[position]
-    return piece if tiled else piece.squeeze(axis)
+def _pieces(x: _Array, count: int, axis: int, tiled: bool) -> list[_Array]:
+    return [piece if tiled else piece.squeeze(axis) for piece in np.split(x, count, axis)]
 
 
 def _join(pieces: list[_Array], axis: int, tiled: bool) -> _Array:

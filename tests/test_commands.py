@@ -20,10 +20,10 @@ def test_a_sweep_reads_like_nccl_tests(tmp_path, capsys):
     assert "size     count          type redop  root time (us)" in capsys.readouterr().out
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
     assert [(row["size"], row["count"], row["wrong"]) for row in rows] == [
-        (256, 16, 0),
-        (4096, 256, 0),
+        (64, 4, 0),
+        (1024, 64, 0),
     ]
-    assert rows[0]["busbw"] == pytest.approx(256 / rows[0]["seconds"]["ours"] / 1e9 * 3 / 4)
+    assert rows[0]["busbw"] == pytest.approx(64 / rows[0]["seconds"]["ours"] / 1e9 * 3 / 4)
     assert "float32 vs lax" in (tmp_path / "plot.svg").read_text()
 
 

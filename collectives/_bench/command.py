@@ -25,7 +25,7 @@ _MOST_DEVICES, _PROCESS_BYTES = 256, 300 << 20
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Time each collective beside jax.lax and a copy, interleaved in one run, and check its "
-        "values. Sizes are the bytes of one leaf of one rank's operand."
+        "values. A size is the bytes of a rank's larger buffer, for one leaf."
     )
     add: Any = parser.add_argument
     add(
@@ -106,15 +106,12 @@ def _works(args: argparse.Namespace, counts: list[int]) -> list[Work]:
     while args.suite == "sweep" and sizes[-1] * args.stepfactor <= (args.maxbytes or 0):
         sizes.append(sizes[-1] * args.stepfactor)
     counts = [128, 1280, 12800] if args.suite == "vmap" else counts
-    return [
-        Work(
-            op,
-            dtype,
-            count,
-            gpt2_leaves() if args.gpt2 else (-(-size // dtype.itemsize),) * args.leaves,
-        )
-        for op, count, dtype, size in itertools.product(args.ops, counts, args.dtypes, sizes)
-    ]
+    works = []
+    for op, count, dtype, size in itertools.product(args.ops, counts, args.dtypes, sizes):
+        parts = count if op == "all_gather" and args.suite == "sweep" else 1
+        leaves = (-(-size // (dtype.itemsize * parts)),) * args.leaves
+        works.append(Work(op, dtype, count, gpt2_leaves() if args.gpt2 else leaves))
+    return works
 
 
 def _problems(args: argparse.Namespace) -> Iterator[str]:

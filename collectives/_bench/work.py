@@ -144,7 +144,7 @@ class Work:
         """The limit: each rank writes its result from its own operand."""
         if self.op == "reduce_scatter":
             return [x[: len(x) // self.devices] for x in tree]
-        return [jnp.tile(x, self.devices) if self.op == "all_gather" else x.copy() for x in tree]
+        return [lax.broadcast(x, [self.devices]) if self.op == "all_gather" else x.copy() for x in tree]
 
 
 def _differ(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
