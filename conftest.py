@@ -43,7 +43,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--share",
         choices=("1", "2"),
-        help="of each parametrized test that is not marked `whole`, run only this half of the cases",
+        help="run only this half of the cases of each parametrized test not marked `whole`",
     )
 
 

@@ -1,7 +1,7 @@
 """Sums whose bits depend on the order of their terms, and on nothing else.
 
-Terms are added to +0.0 from the first to the last, narrow floats in f32. Any term, partial sum or quotient
-that is subnormal counts as a zero of its sign, because XLA:CPU cannot be made to keep it.
+Terms are added to +0.0 from the first to the last, narrow floats in f32. Any term, partial sum or
+quotient that is subnormal counts as a zero of its sign, because XLA:CPU cannot be made to keep it.
 """
 
 import functools

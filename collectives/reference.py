@@ -4,8 +4,8 @@ Each function takes the operands of all ranks, stacked along a leading dimension
 their results stacked the same way. Other arguments are those of the function of the same name in
 `collectives`, less `axis_name`, and dimensions count within one rank's operand.
 
-Sums start at +0.0 and add in the order in which a group lists its ranks, narrow floats in f32, and count subnormal
-terms and results as zeros. So they have the bits that `options(deterministic=True)` gives.
+Sums have the bits that `options(deterministic=True)` gives. They start at +0.0 and add in the order
+in which a group lists its ranks, narrow floats in f32, and count subnormals as zeros.
 
     >>> from collectives import reference
     >>> reference.psum([1, 2, 3, 4], axis_index_groups=[[0, 2], [1, 3]])

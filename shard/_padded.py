@@ -179,6 +179,10 @@ def dimensions(caller: str, b: Padded, axis: Any) -> tuple[int, ...]:
     return tuple(dims)
 
 
+def static_or_none(caller: str, split: AnySplit | None) -> Split | None:
+    return split and static(caller, split)
+
+
 def static(caller: str, split: AnySplit) -> Split:
     if not isinstance(split, Split):
         raise ValueError(

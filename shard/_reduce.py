@@ -89,7 +89,7 @@ class Reduction:
     def first_index(self, largest: bool) -> Any:
         """Where the first extremum, or the first NaN, lies in the whole array."""
         b, data = self.b, lax.stop_gradient(self._candidates(largest))
-        index, real = jnp.zeros((), int), True
+        index, real = jnp.zeros((), int), jnp.ones((), bool)
         for dim, at in zip(self.dims, _locate(data, self.dims, largest), strict=True):
             split = b._splits[dim]
             index = index * (split.total() if split else data.shape[dim]) + (

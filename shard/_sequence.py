@@ -33,7 +33,7 @@ def top_k(b: Any, k: int, axis: int = -1) -> tuple[Any, Any]:
     """`lax.top_k` of the whole array: the `k` largest along `axis`, and their indices in it."""
     caller = "shard.top_k"
     (b, dim), k = _along(caller, b, axis), integer(caller, "k", k)
-    split = b._splits[dim] and _padded.static(caller, b._splits[dim])
+    split = _padded.static_or_none(caller, b._splits[dim])
     length = split.size if split else b.data.shape[dim]
     if not 0 <= k <= length:
         raise ValueError(

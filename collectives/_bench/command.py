@@ -97,7 +97,8 @@ def _measure(args: argparse.Namespace, works: list[Work]) -> int:
     if args.suite == "sweep":
         print(report.summary(rows))
     if args.plot and not jax.process_index():
-        report.plot(rows, conditions[2:].split(";")[0], args.plot)
+        draw = report.plot if args.suite == "sweep" else report.plot_overhead
+        draw(rows, conditions[2:].split(";")[0], args.plot)
     return int(any(row.get("wrong") for row in rows))
 
 
@@ -127,8 +128,8 @@ def _problems(args: argparse.Namespace) -> Iterator[str]:
         yield f"--devices {devices}: pass one count that --processes {args.processes} divides"
     if args.mpi and (args.processes < 2 or devices != [args.processes]):
         yield "--mpi needs one device in each process: pass --processes 2 or more, and no --devices"
-    if args.suite != "sweep" and (args.plot or args.processes > 1 or args.deterministic):
-        yield f"--suite {args.suite} takes no --plot, --processes or --deterministic"
+    if args.suite != "sweep" and (args.processes > 1 or args.deterministic):
+        yield f"--suite {args.suite} takes no --processes or --deterministic"
     if args.plot and args.plot.suffix not in (".png", ".svg", ".pdf"):
         yield f"--plot {args.plot}: pass a .png, .svg or .pdf"
     if args.plot and not importlib.util.find_spec("matplotlib"):

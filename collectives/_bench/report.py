@@ -95,6 +95,31 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
     figure.savefig(path)
 
 
+def plot_overhead(rows: list[Row], title: str, path: Path) -> None:
+    """A panel for each ratio to `jax.lax`; or for each time, against the number of ranks."""
+    from matplotlib.figure import Figure
+
+    by_ranks = "ranks" in rows[0]
+    columns = [name for name in rows[0] if name.endswith("(ms)" if by_ranks else "/ lax")]
+    figure = Figure((3.6 * len(columns), 3), layout="constrained")
+    for panel, column in zip(figure.subplots(1, len(columns), sharey=True), columns, strict=True):
+        panel.set_title(column, fontsize=10)
+        if by_ranks:
+            for (op,), line in _grouped(rows, "op"):
+                panel.loglog(
+                    *([row[key] for row in line] for key in ("ranks", column)), ".-", label=op
+                )
+            panel.set_xlabel("ranks")
+            panel.legend(fontsize=8)
+        else:
+            names = [f"{row['op']}, {row['devices']}" for row in rows]
+            panel.bar_label(
+                panel.barh(names, [row[column] for row in rows]), fmt="%.2f", label_type="center"
+            )
+    figure.suptitle(title, fontsize=9)
+    figure.savefig(path)
+
+
 def _speed_up(row: Row) -> float:
     ours, rival, *_ = row["seconds"].values()
     return rival / ours

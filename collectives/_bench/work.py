@@ -53,7 +53,7 @@ class Work:
 
     @property
     def host_bytes(self) -> int:
-        """About the most that running this takes, with the rivals' copies in f32 and the oracle's."""
+        """About the most that a run takes, with the rivals' copies in f32 and the oracle's."""
         return 3 * self.devices * self.size * (1 + max(1, 4 // self.dtype.itemsize))
 
     @property
@@ -78,7 +78,7 @@ class Work:
         rival = ("default", ours) if deterministic else ("lax", in_lax(self.op))
         programs[rival[0]] = self.compile(rival[1], placed)
         programs["copy"] = self.compile(self._copy, placed)
-        calls = {name: functools.partial(f, placed) for name, f in programs.items()}
+        calls: dict[str, Any] = {name: functools.partial(f, placed) for name, f in programs.items()}
         if with_mpi:
             calls |= mpi.rival(self.op, [x[jax.process_index()] for x in stacked], self.devices - 1)
 
@@ -127,7 +127,7 @@ class Work:
 
     def wrong(self, stacked: list[np.ndarray], results: list[jax.Array]) -> int:
         """How many elements differ from the oracle's, on the process that has the most."""
-        count = 0
+        count: Any = 0
         for x, y in zip(stacked, results, strict=True):
             expected = getattr(reference, self.op)(x, **self.arguments).ravel()
             for shard in y.addressable_shards:
@@ -144,7 +144,9 @@ class Work:
         """The limit: each rank writes its result from its own operand."""
         if self.op == "reduce_scatter":
             return [x[: len(x) // self.devices] for x in tree]
-        return [lax.broadcast(x, [self.devices]) if self.op == "all_gather" else x.copy() for x in tree]
+        return [
+            lax.broadcast(x, [self.devices]) if self.op == "all_gather" else x.copy() for x in tree
+        ]
 
 
 def _differ(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:

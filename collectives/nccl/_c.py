@@ -14,7 +14,8 @@ from collectives.nccl._trace import Unseen
 
 _SITE = """\
 /* {title} */
-static ncclResult_t site_{index}(workspace *w, const ncclComm_t *comms, const void *operand, void *result)
+static ncclResult_t site_{index}(workspace *w, const ncclComm_t *comms,
+    const void *operand, void *result)
 {{
   const char *send = operand;
   char *recv = result;
@@ -29,7 +30,8 @@ _ENTRY = """\
  * operands[i] and results[i] are separate device buffers for site_i, with their elements in
  * row-major order and a byte at least for each. Every site runs once, and has finished on return.
  * After an error, abort `world`: other ranks may be waiting for this one. */
-ncclResult_t {name}(ncclComm_t world, const void *const *operands, void *const *results, cudaStream_t stream)
+ncclResult_t {name}(ncclComm_t world, const void *const *operands, void *const *results,
+    cudaStream_t stream)
 {{
   workspace w = {{.stream = stream}};
   ncclComm_t comms[{count}] = {{NULL}};
@@ -118,10 +120,9 @@ def _communication(call: Call, comm: str) -> Iterator[str]:
         peers = dict(call.pairs), {to: source for source, to in call.pairs}
         for label, peer in zip(("to", "from"), peers, strict=True):
             yield _table(label, [peer.get(rank, -1) for rank in range(call.communicator.size)])
-        group = [
-            f"if (to[rank] >= 0) GROUPED({invoke('ncclSend', 'send', call.count, 'to[rank]')});",
-            f"if (from[rank] >= 0) GROUPED({invoke('ncclRecv', 'recv', call.count, 'from[rank]')});",
-        ]
+        send = invoke("ncclSend", "send", call.count, "to[rank]")
+        recv = invoke("ncclRecv", "recv", call.count, "from[rank]")
+        group = [f"if (to[rank] >= 0) GROUPED({send});", f"if (from[rank] >= 0) GROUPED({recv});"]
     elif call.function == SEND_RECV or call.exact:
         tables = {"by_sender": call.by_sender, "by_receiver": call.by_receiver}
         yield from (_table(label, values) for label, values in tables.items() if values)

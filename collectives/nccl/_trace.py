@@ -49,7 +49,9 @@ def trace(f: Callable[..., Any], args: Sequence[Any]) -> tuple[list[Site], list[
 
     def on_arrays(*traced: Any) -> Any:
         given = iter(traced)
-        return f(*tree.unflatten(next(given) if isinstance(x, kinds) else x for x in leaves))
+        return f(
+            *jax.tree.unflatten(tree, (next(given) if isinstance(x, kinds) else x for x in leaves))
+        )
 
     closed = jax.make_jaxpr(on_arrays)(*arrays)
     # JAX drops what no result needs, such as the last sum of a loss under `grad`.
@@ -222,16 +224,14 @@ def _bodies(eqn: Any, scope: _Scope) -> Iterator[tuple[Any, _Scope]]:
 
 def _with_root(op: Collective, readers: list[Any]) -> Collective:
     """Under `check_vma`, a broadcast's transpose is a sum, and then a cast that names the root."""
-    if op.kind == "psum" and len(readers) == 1 and readers[0]:
-        cast = readers[0].params.get("op")
-        if isinstance(cast, Collective) and cast.kind == "pvary" and cast.needs.root is not None:
-            if set(cast.axes) == set(op.axes) and not op.groups:
-                index = dict(
-                    zip(cast.axes, np.unravel_index(cast.needs.root, cast.sizes), strict=True)
-                )
-                root = np.ravel_multi_index([index[axis] for axis in op.axes], op.sizes)
-                return op.replace(needs=Needs(root=int(root)))
-    return op
+    cast = readers[0].params.get("op") if len(readers) == 1 and readers[0] else None
+    if op.kind != "psum" or op.groups or not isinstance(cast, Collective):
+        return op
+    if cast.kind != "pvary" or cast.needs.root is None or set(cast.axes) != set(op.axes):
+        return op
+    index = dict(zip(cast.axes, np.unravel_index(cast.needs.root, cast.sizes), strict=True))
+    root = np.ravel_multi_index([index[axis] for axis in op.axes], op.sizes)
+    return op.replace(needs=Needs(root=int(root)))
 
 
 def _source(eqn: Any) -> str:

@@ -19,8 +19,8 @@ def fake_devices(count: int = 8) -> None:
     elif (found := (jax.device_count(), jax.default_backend())) != (count, "cpu"):
         raise RuntimeError(
             f"fake_devices: it is too late for count={count}, since JAX has started with "
-            f"{found[0]} {found[1]} device(s).\nCall this before anything makes an array, as at the "
-            f"top of conftest.py; or set JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES={count}."
+            f"{found[0]} {found[1]} device(s).\nCall this before anything makes an array, as at "
+            f"the top of conftest.py; or set JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES={count}."
         )
 
 

@@ -1,4 +1,4 @@
-"""A pytest plugin with fake devices and a `mesh` fixture: `pytest -p collectives.testing.plugin`."""
+"""Fake devices and a `mesh` fixture, for `pytest -p collectives.testing.plugin`."""
 
 import jax
 import pytest

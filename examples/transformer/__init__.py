@@ -1,1 +1,1 @@
-"""Real language models, tensor-parallel on any number of devices: `python -m examples.transformer`."""
+"""Language models, tensor-parallel on any devices: `python -m examples.transformer`."""

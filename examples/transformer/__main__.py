@@ -57,8 +57,8 @@ def main(argv=None):
     parser.add_argument(
         "--model",
         default="openai-community/gpt2",
-        help="a GPT-2 or Llama on the Hub, such as HuggingFaceTB/SmolLM2-135M-Instruct; a directory "
-        "with one; or 'falcon', for a block of that shape at random (default: %(default)s)",
+        help="a GPT-2 or Llama on the Hub, such as HuggingFaceTB/SmolLM2-135M-Instruct; its "
+        "directory; or 'falcon', for a block of that shape at random (default: %(default)s)",
     )
     parser.add_argument("--prompt", action="append", help="give several for a batch")
     parser.add_argument("--devices", type=int, nargs="+", default=[8], help="default: 8")

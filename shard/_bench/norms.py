@@ -48,7 +48,7 @@ def run(seconds: float) -> None:
     rows += [("forward", name, 2, f, (x, gamma, beta)) for name, f in rivals.items()]
     for name, f in rivals.items():
         rows.append(("both ways", name, 5, functools.partial(_both_ways, f), (dy, x, gamma, beta)))
-    compiled = [jax.jit(f).lower(*args).compile() for *_, f, args in rows]
+    compiled: list[Any] = [jax.jit(f).lower(*args).compile() for *_, f, args in rows]
     calls = [functools.partial(f, *row[-1]) for f, row in zip(compiled, rows, strict=True)]
     times = timing.interleaved(calls, seconds)
 

@@ -71,7 +71,7 @@ def _heads(name: str, x: Any, layout: str, head_dim: int) -> Any:
     """`x` as (batch, sequence, heads, head_dim)."""
     _layouts.check(_CALLER, layout, _padded.view(x))
     b = _padded.view(_layouts.relayout(x, layout, "BSH"))
-    split = b._splits[_HEADS] and _padded.static(_CALLER, b._splits[_HEADS])
+    split = _padded.static_or_none(_CALLER, b._splits[_HEADS])
     lengths = split.partition.lengths if split else b.data.shape[_HEADS:]
     if head_dim < 1 or not sum(lengths) or sum(lengths) % head_dim:
         raise ValueError(
@@ -104,7 +104,7 @@ def _check_shapes(q: Any, k: Any, v: Any, causal: bool) -> None:
 def _for_queries(q: Padded, kv: Padded, group: int) -> jax.Array:
     """The whole sequence of the heads that this rank's queries use, each for an equal run."""
     ours, theirs = q._splits[_HEADS], kv._splits[_HEADS]
-    missing = [kv._splits[_SEQUENCE] and _padded.static(_CALLER, kv._splits[_SEQUENCE])]
+    missing: list[Any] = [_padded.static_or_none(_CALLER, kv._splits[_SEQUENCE])]
     if not _covers(theirs, ours, group):
         missing.append(theirs)
     if not q._splits[_BATCH]:

@@ -81,8 +81,8 @@ def run(backend: Literal["xla"] | Pallas, passes: Sequence[Pass], tile: Tile) ->
 
 
 def _with_xla(passes: Sequence[Pass], tile: Tile) -> list[Array]:
-    """XLA:CPU makes one sweep of each pass, unless two share a subexpression: then it stores that,
-    at the size of the array. So a barrier hides from each backward pass that it has the same tile."""
+    """XLA:CPU makes one sweep of each pass. If two share a subexpression it stores that, at the
+    size of the array, so a barrier hides from each backward pass that it has the same tile."""
     results = []
     for f, gives, dtype in passes:
         tile = lax.optimization_barrier(tile) if "u" in tile.elements else tile

@@ -59,7 +59,7 @@ def dropout(key: jax.Array, x: Any, rate: float, *, layout: str | None = None) -
 
 def _key_words(key: Any, b: Padded) -> tuple[jax.Array, jax.Array]:
     if getattr(key, "dtype", None) == np.uint32 and isinstance(key, jax.Array | np.ndarray):
-        key = jax.random.wrap_key_data(key)
+        key = jax.random.wrap_key_data(jnp.asarray(key))
     is_key = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     if not is_key or key.ndim:
         raise TypeError(f"{_CALLER}: key={key!r} is not one key.\nPass jax.random.key(seed).")

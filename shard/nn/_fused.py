@@ -44,7 +44,7 @@ def unfuse(
         return _on_arrays(w._layout, parts, axis, split)(w)
     b = _padded.view(w)
     dim = _padded.dimension(_CALLER, b, axis)
-    fused = b._splits[dim] and _padded.static(_CALLER, b._splits[dim])
+    fused = _padded.static_or_none(_CALLER, b._splits[dim])
     lengths = _lengths(parts, fused.size if fused else b.data.shape[dim])
     if not fused:
         return tuple(map(b._like, lax.split(b.data, lengths, dim)))

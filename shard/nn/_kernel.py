@@ -62,7 +62,7 @@ def run(
             compiler_params=triton.CompilerParams(num_warps=num_warps),
             interpret=interpret,
             name="shard_norm",
-        )(tree.unflatten(leaves))
+        )(jax.tree.unflatten(tree, leaves))
 
     results = _launch_p.bind(*leaves, launch=launch, types=types, anywhere=interpret)
     return [
@@ -109,7 +109,7 @@ def _kernel(
 
 def _by_kind(f: Any, tile: Tile) -> Tile:
     kinds = ("elements", "rows", "columns")
-    parts = {kind: {k: f(kind, x) for k, x in getattr(tile, kind).items()} for kind in kinds}
+    parts: Any = {kind: {k: f(kind, x) for k, x in getattr(tile, kind).items()} for kind in kinds}
     return dataclasses.replace(tile, **parts)
 
 

@@ -78,7 +78,7 @@ def rms_norm(
     scale: Any = None,
     return_stats: bool = False,
 ) -> Any:
-    """`x / sqrt(mean(x**2) + eps) * gamma` along `axis`. The arguments are those of `layer_norm`."""
+    """`x / sqrt(mean(x**2) + eps) * gamma` along `axis`. See `layer_norm` for the arguments."""
     options = eps, axis, zero_centered_gamma, backend, dtype, scale, return_stats
     return _norm("shard.nn.rms_norm", False, x, {"gamma": gamma}, *options)
 

@@ -22,7 +22,7 @@ def transposed_by(
     leaves, tree = jax.tree.flatten(residuals)
 
     def flat(cotangent: Array, *leaves: Array) -> Sequence[Array]:
-        return backward(tree.unflatten(leaves), cotangent)
+        return backward(jax.tree.unflatten(tree, leaves), cotangent)
 
     return _primitive.bind(result, *inputs, *leaves, count=len(inputs), backward=flat)
 

@@ -18,7 +18,11 @@ from shard.testing._run import FILLS, Placement, Program, Run
 
 _CALLER = "shard.testing.check"
 #: For one, two and three axes. Any more have size 1.
-_MESHES = [[(1,), (2,), (3,), (8,)], [(1, 1), (2, 2), (2, 3), (4, 2)], [(1, 1, 1), (2, 2, 2)]]
+_MESHES: list[list[tuple[int, ...]]] = [
+    [(1,), (2,), (3,), (8,)],
+    [(1, 1), (2, 2), (2, 3), (4, 2)],
+    [(1, 1, 1), (2, 2, 2)],
+]
 _LENGTHS = (13, 5, 7, 3, 11, 17, 2)
 
 
@@ -76,7 +80,7 @@ def check(
 
 
 class _Case(NamedTuple):
-    sizes: dict[str, int]
+    sizes: dict[Any, int]
     under: str
     lengths: dict[str, int]
 
@@ -145,8 +149,8 @@ class _Subject:
             places.append(place := run.placement(which, actual[0].shape[1:], value.shape))
             shape = place.shape if isinstance(place, Placement) else place
             if (actual[0].dtype, shape) != (value.dtype, value.shape):
-                types = f"{actual[0].dtype}{list(shape)}, and should be {value.dtype}{list(value.shape)}"
-                yield f"{expected.name} is {types}.", "type", ""
+                found, wanted = f"{actual[0].dtype}{[*shape]}", f"{value.dtype}{[*value.shape]}"
+                yield f"{expected.name} is {found}, and should be {wanted}.", "type", ""
             yield from judge(expected, actual, place)
         if reference.gradients:
             pulled = [run.gradients(fill, reference.cotangents, places) for fill in fills]

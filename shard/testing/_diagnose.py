@@ -101,9 +101,9 @@ def _scale(e: Evidence, actual: np.ndarray) -> Iterator[str]:
 def _addend(e: Evidence, actual: np.ndarray) -> Iterator[str]:
     for (axes, n), (name, x) in itertools.product(_subsets(e.sizes), e.args.items()):
         shape = e.expected.value.shape
-        if x.shape == shape[len(shape) - x.ndim :]:
-            if e.expected.matches(e.whole(actual) - (n - 1) * exact(x)):
-                yield f"{name} is added {n} times, once on each rank of {axes}. Add it after the sum."
+        fits = x.shape == shape[len(shape) - x.ndim :]
+        if fits and e.expected.matches(e.whole(actual) - (n - 1) * exact(x)):
+            yield f"{name} is added {n} times, once on each rank of {axes}. Add it after the sum."
 
 
 def _permutation(e: Evidence, actual: np.ndarray) -> Iterator[str]:

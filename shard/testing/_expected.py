@@ -38,6 +38,7 @@ class Reference:
         self, f: Callable[..., Any], args: Any, gradients: bool, tolerance: float | None
     ) -> None:
         rng, compiled = np.random.default_rng(0), jax.jit(f)
+        self.tree: Any
         results, self.tree = jax.tree.flatten_with_path(jax.device_get(compiled(*args)))
         if not results:
             raise ValueError("shard.testing.check: reference_fn returns no array.\nReturn one.")

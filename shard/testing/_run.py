@@ -64,7 +64,7 @@ class Placement:
 class Run:
     """`program` on one mesh, under one kind of map."""
 
-    def __init__(self, program: Program, sizes: dict[str, int], under: str, args: Any) -> None:
+    def __init__(self, program: Program, sizes: dict[Any, int], under: str, args: Any) -> None:
         self.sizes, self._program, self._args = sizes, program, args
         self._mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
         specs: Any = (PartitionSpec(), program.in_specs), PartitionSpec(tuple(sizes))
@@ -76,7 +76,10 @@ class Run:
             self._mapped = _map.shard_map(self._body, mesh, *specs, splits=splits, check_vma=check)
         self._values = jax.jit(self._mapped)
         self._gradients = jax.jit(self._pull_back)
+        # Tracing the body fills these in.
         self.is_padded = False
+        self.tree: Any = None
+        self._results: list[Any] = []
 
     def values(self, fill: float) -> list[np.ndarray]:
         """For each result, all ranks' storage."""
@@ -97,7 +100,8 @@ class Run:
     def placement(self, which: int, stored: tuple[int, ...], shape: tuple[int, ...]) -> Any:
         """That of a result, if it has the expected `shape`. Otherwise the shape that it has."""
         own, named = self._results[which]
-        splits, found = [], []
+        splits: list[Any] = []
+        found = []
         for dim, (split, axes, n) in enumerate(zip(own, named, stored, strict=True)):
             count = math.prod(self.sizes[axis] for axis in axes)
             if axes and not split:  # Plain code stores equal pieces, and may pad their end.
@@ -113,7 +117,7 @@ class Run:
         index = np.full((self._mesh.size, *stored), -1)
         for rank, position in enumerate(itertools.product(*map(range, self.sizes.values()))):
             box = layout.box(dict(zip(self.sizes, position, strict=True)))
-            index[(rank, *_layout.within(box, box))] = flat.reshape(shape)[_layout.within(box)]
+            index[rank, ...][_layout.within(box, box)] = flat.reshape(shape)[_layout.within(box)]
         ranks = np.arange(self._mesh.size).reshape(self._mesh.axis_sizes)
         leads = ranks[tuple(slice(None if axis in layout.axes else 1) for axis in self.sizes)]
         replicas = tuple(axis for axis in self.sizes if axis not in layout.axes)
@@ -154,7 +158,7 @@ def pull_back(f: Callable[..., Any], args: Any, cotangents: list[Any]) -> list[A
 
     def on_floats(floats: list[Any]) -> list[Any]:
         merged = (x if y is None else y for x, y in zip(leaves, floats, strict=True))
-        results = jax.tree.leaves(f(*tree.unflatten(merged)))
+        results = jax.tree.leaves(f(*jax.tree.unflatten(tree, merged)))
         return [None if ct is None else y for y, ct in zip(results, cotangents, strict=True)]
 
     return jax.vjp(on_floats, [x if is_float(x) else None for x in leaves])[1](cotangents)[0]
