@@ -7,6 +7,7 @@ between treat every axis as Auto.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -72,7 +73,21 @@ def run(mesh: AnyMesh | None, f: Callable[[Any], Any], args: Any, *, stored: boo
     def finish(x: Any) -> Any:
         if not is_placed(x):
             return x
-        return to_stored(x) if stored else Whole(to_whole(x), x.layout)
+        return to_stored(x) if stored else for_plain_jit(Whole(to_whole(x), x.layout))
+
+    def for_plain_jit(x: Any) -> Any:
+        """XLA would split a result of 12 rows over half of an axis of 8, which JAX 0.12 cannot
+        describe. Arguments need this too, since their gradients are results."""
+        if type(x) is not Whole or within_another:
+            return x
+        pairs = zip(x.layout.splits, x.layout.shape, strict=True)
+        splits = tuple(
+            s if s and math.gcd(n, s.partition.count) in (1, s.partition.count) else None
+            for s, n in pairs
+        )
+        if splits == x.layout.splits:
+            return x
+        return Whole(dataclasses.replace(x.layout, splits=splits).constrain(x.data), x.layout)
 
     # An outer trace that has nothing Explicit in it could not work with an Explicit result.
     outer = [
@@ -83,14 +98,15 @@ def run(mesh: AnyMesh | None, f: Callable[[Any], Any], args: Any, *, stored: boo
     explicit = (
         stored or jax.sharding.get_abstract_mesh().explicit_axes or any(map(_is_explicit, outer))
     )
-    retype = explicit and not _split.is_inheriting()
+    within_another = _split.is_inheriting()
     with _split.inheriting(split for layout in layouts_in(args) for split in layout.splits):
         if mesh is None:
             results = jax.tree.map(finish, f(args), is_leaf=is_placed)
         else:
             with jax.sharding.use_abstract_mesh(auto(mesh).abstract_mesh):
-                results = jax.tree.map(finish, f(jax.tree.map(_untype, args)), is_leaf=is_placed)
-    if mesh is not None and mesh.explicit_axes and retype:
+                args = jax.tree.map(for_plain_jit, jax.tree.map(_untype, args), is_leaf=is_placed)
+                results = jax.tree.map(finish, f(args), is_leaf=is_placed)
+    if mesh is not None and mesh.explicit_axes and explicit and not within_another:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             results = jax.tree.map(functools.partial(_retype, mesh), results, is_leaf=is_placed)
     return jax.tree.map(lambda x: x.data if type(x) is Whole else x, results, is_leaf=is_placed)

@@ -13,7 +13,7 @@ from shard._arguments import Signature
 from shard._boundary import Whole, is_placed
 from shard._jit import global_view
 from shard._layout import Layout
-from shard._program import program
+from shard._program import Program
 
 
 def value_and_grad(
@@ -34,7 +34,7 @@ def value_and_grad(
 
         return global_view(differentiate, (args, kwargs), None, None, None)
 
-    compiled = program(f, body, _plan, lambda: None)
+    compiled = Program(f, body, _plan, lambda: None)
 
     @functools.wraps(f, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:

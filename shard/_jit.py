@@ -11,7 +11,7 @@ from shard import _arguments, _boundary, _infer
 from shard._arguments import Signature
 from shard._boundary import Whole, is_placed
 from shard._layout import AnyMesh, Layout
-from shard._program import program
+from shard._program import Program
 
 _CALLER = "shard.jit"
 
@@ -80,7 +80,7 @@ def jit(
     def body(*args: Any, **kwargs: Any) -> Any:
         return global_view(f, (args, kwargs), mesh(), out_shardings, splits)
 
-    return program(f, body, plan, mesh, **static, **donate)
+    return Program(f, body, plan, mesh, **static, **donate)
 
 
 def global_view(

@@ -16,7 +16,7 @@ from shard._block import Block
 from shard._boundary import Stored, is_placed
 from shard._layout import AnyMesh, Layout
 from shard._partition import Partition
-from shard._program import program, tidy
+from shard._program import Program, tidy
 from shard._split import Split
 
 
@@ -84,7 +84,7 @@ def shard_map(
             check_vma=check_vma,
         )(*(_boundary.to_stored(x).data for x in leaves))
 
-    return program(f, body, plan, current_mesh)
+    return Program(f, body, plan, current_mesh)
 
 
 def vmap(

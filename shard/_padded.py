@@ -180,7 +180,7 @@ def dimensions(caller: str, b: Padded, axis: Any) -> tuple[int, ...]:
 
 
 def static_or_none(caller: str, split: AnySplit | None) -> Split | None:
-    return split and static(caller, split)
+    return static(caller, split) if split else None
 
 
 def static(caller: str, split: AnySplit) -> Split:

@@ -1,6 +1,7 @@
 """Call a compiled function on `shard.Array`s: what `jit`, `shard_map` and `grad` share."""
 
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,45 +22,83 @@ Plan = Callable[[Any, Sequence[Signature]], Sequence[Layout | None]]
 tidy = jax.make_user_context(False)
 
 
-def program(
-    f: Callable[..., Any],
-    body: Callable[..., Any],
-    plan: Plan,
-    mesh: Callable[[], AnyMesh | None],
-    **jit_options: Any,
-) -> Any:
+class Program:
     """A stand-in for `f` that lays out its arguments by `plan`, and runs `body` compiled.
 
     `body` takes and returns pytrees of `Stored`, `Whole` and plain arrays.
     """
 
-    def staged(stored: bool) -> Any:
-        @functools.wraps(f, updated=())
-        def traced(*args: Any, **kwargs: Any) -> Any:
-            meshes = [layout.mesh for layout in _boundary.layouts_in((args, kwargs))]
-            chosen = mesh() or next(iter(meshes), None)
-            return _crossing.without_round_trips(
-                lambda: _boundary.run(
-                    chosen, lambda a: body(*a[0], **a[1]), (args, kwargs), stored=stored
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        body: Callable[..., Any],
+        plan: Plan,
+        mesh: Callable[[], AnyMesh | None],
+        **jit_options: Any,
+    ) -> None:
+        def staged(stored: bool) -> Any:
+            @functools.wraps(f, updated=())
+            def traced(*args: Any, **kwargs: Any) -> Any:
+                meshes = [layout.mesh for layout in _boundary.layouts_in((args, kwargs))]
+                chosen = mesh() or next(iter(meshes), None)
+                return _crossing.without_round_trips(
+                    lambda: _boundary.run(
+                        chosen, lambda a: body(*a[0], **a[1]), (args, kwargs), stored=stored
+                    )
                 )
-            )
 
-        return traced
+            return traced
 
-    inline = staged(stored=False)
-    outermost, nested = (jax.jit(g, **jit_options) for g in (staged(stored=True), inline))
+        def checked_plan(tree: Any, signatures: Sequence[Signature], own: AnyMesh | None) -> Any:
+            layouts = plan(tree, signatures)
+            _check_one_mesh([own, *(layout.mesh for layout in layouts if layout)])
+            return layouts
 
-    def checked_plan(tree: Any, signatures: tuple[Signature, ...], own: AnyMesh | None) -> Any:
-        layouts = plan(tree, signatures)
-        _check_one_mesh([own, *(layout.mesh for layout in layouts if layout)])
-        return layouts
+        functools.update_wrapper(self, f, updated=())
+        self._mesh, self._plan = mesh, functools.lru_cache(maxsize=256)(checked_plan)
+        self._outermost = jax.jit(staged(stored=True), **jit_options)
+        self._nested = jax.jit(inline := staged(stored=False), **jit_options)
+        # Within another program, go inline, so that crossings cancel against the caller's.
+        self._inner = self._nested if jit_options else inline
 
-    cached_plan = functools.lru_cache(maxsize=256)(checked_plan)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (jax.config.jax_debug_nans or jax.config.jax_debug_infs) and not tidy.value:
+            with tidy(True):
+                return self(*args, **kwargs)
+        if not is_tracing():
+            return self._run(self._outermost, *args, **kwargs)
+        args, kwargs = self._admit(args, kwargs, True)
+        return (self._inner if _split.is_inheriting() else self._nested)(*args, **kwargs)
 
-    def admit(args: Any, kwargs: Any, tracing: bool) -> Any:
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> "_Stage":
+        args, kwargs = self._admit(args, kwargs, False)
+        return _Stage(self._outermost.lower(*args, **kwargs), self._run)
+
+    def _on_storage(self, *args: Any) -> tuple[Callable[..., Any], Any] | None:
+        """For the NCCL plan: the function that a call runs, and the types of its arguments.
+
+        `None` if an argument would have to be moved first.
+        """
+        leaves, tree = jax.tree.flatten((args, {}))
+        signatures = tuple(map(_put.signature, leaves))
+        layouts = self._plan(tree, signatures, self._mesh())
+        for at, (x, old, new) in enumerate(zip(leaves, signatures, layouts, strict=True)):
+            if isinstance(old, Layout) and old.axes and old.splits != new.splits:
+                return None
+            if new:
+                dtype = x.dtype if type(x) is Array else jax.typeof(x).dtype
+                leaves[at] = _put.store(jax.ShapeDtypeStruct(new.shape, dtype), new)
+        return self._outermost, jax.tree.unflatten(tree, leaves)[0]
+
+    def _admit(self, args: Any, kwargs: Any, tracing: bool) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs))
         signatures = tuple(x._layout if type(x) is Array else _put.signature(x) for x in leaves)
-        layouts = (checked_plan if tracing else cached_plan)(tree, signatures, mesh())
+        layouts = (self._plan.__wrapped__ if tracing else self._plan)(
+            tree, signatures, self._mesh()
+        )
         leaves = [
             Stored(x._data, layout)
             if type(x) is Array and x._layout is layout
@@ -68,28 +107,10 @@ def program(
         ]
         return jax.tree.unflatten(tree, leaves)
 
-    def run(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = admit(args, kwargs, False)
+    def _run(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._admit(args, kwargs, False)
         leaves, tree = jax.tree.flatten(compiled(*args, **kwargs), is_placed)
         return jax.tree.unflatten(tree, map(_publish, leaves))
-
-    @functools.wraps(f, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if (jax.config.jax_debug_nans or jax.config.jax_debug_infs) and not tidy.value:
-            with tidy(True):
-                return call(*args, **kwargs)
-        if not is_tracing():
-            return run(outermost, *args, **kwargs)
-        args, kwargs = admit(args, kwargs, True)
-        # Within another program, go inline, so that crossings cancel against the caller's.
-        return (inline if _split.is_inheriting() and not jit_options else nested)(*args, **kwargs)
-
-    def lower(*args: Any, **kwargs: Any) -> _Stage:
-        args, kwargs = admit(args, kwargs, False)
-        return _Stage(outermost.lower(*args, **kwargs), run)
-
-    call.lower = lower  # type: ignore[attr-defined]
-    return call
 
 
 class _Stage:

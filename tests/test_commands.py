@@ -34,12 +34,8 @@ def test_wrong_elements_are_counted_and_fail_the_run(monkeypatch, capsys):
 
 @pytest.mark.parametrize(("suite", "column"), [("overhead", "eager call / lax"), ("vmap", "12800")])
 def test_the_other_suites(tmp_path, capsys, suite, column):
-    assert (
-        main(
-            f"bench --suite {suite} --ops psum --devices 2 --seconds 0 --plot {tmp_path}/p.png".split()
-        )
-        == 0
-    )
+    flags = f"bench --suite {suite} --ops psum --devices 2 --seconds 0 --plot {tmp_path}/plot.png"
+    assert main(flags.split()) == 0
     assert column in capsys.readouterr().out
 
 

@@ -43,6 +43,8 @@ class Unseen(NamedTuple):
 
 
 def trace(f: Callable[..., Any], args: Sequence[Any]) -> tuple[list[Site], list[Unseen]]:
+    if hasattr(f, "_on_storage"):  # A function of `shard` runs otherwise under an outer trace.
+        f, args = f._on_storage(*args) or (f, args)
     leaves, tree = jax.tree.flatten(tuple(args))
     kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
     arrays = [x for x in leaves if isinstance(x, kinds)]
@@ -165,6 +167,8 @@ class _Walk:
 
     def _global(self, eqn: Any, *_: Any) -> None:
         sharding = eqn.params.get("sharding", eqn.params.get("dst_sharding"))
+        if eqn.primitive.name == "reshard" and not sharding.mesh.explicit_axes:
+            sharding = None  # On Auto axes it changes only the type.
         if eqn.primitive.name in ("sharding_constraint", "reshard"):
             self._pass(eqn, eqn.invars, eqn.outvars, [sharding])
         elif eqn.primitive.name in _IN_PLACE or getattr(eqn.primitive, "is_local", _never)(eqn):

@@ -48,9 +48,10 @@ def dropout(key: jax.Array, x: Any, rate: float, *, layout: str | None = None) -
     words = _key_words(key, b)
     if rate == 0:
         return x
-    operands = jnp.broadcast_arrays(*words, *_counters(b, order))
-    varying = {axis for operand in operands for axis in jax.typeof(operand).mat.varying}
-    first, second = threefry2x32_p.bind(*collectives.pvary(operands, tuple(varying)))
+    # As one array, all four are batched alike under `vmap`, which the primitive's loop needs.
+    first, second = threefry2x32_p.bind(
+        *jnp.stack(jnp.broadcast_arrays(*words, *_counters(b, order)))
+    )
     # The top 23 bits make a uniform f32, which is compared with the probability.
     keep = (first ^ second) >> 9 < np.uint32(math.ceil(np.float32(1 - rate) * 2**23))
     scaled = b.data.astype(wide(b.dtype)) / float(1 - rate or 1)

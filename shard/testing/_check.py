@@ -197,7 +197,7 @@ def _meshes(meshes: Any, specs: Any) -> list[dict[str, int]]:
     axes: Any = list(dict.fromkeys(axis for entry in entries for axis in _split.as_axes(entry)))
     if meshes is None and axes:
         shapes = _MESHES[min(len(axes), len(_MESHES)) - 1]
-        return [dict(itertools.zip_longest(axes, shape, fillvalue=1)) for shape in shapes]
+        return [dict.fromkeys(axes, 1) | dict(zip(axes, shape, strict=False)) for shape in shapes]
     if not meshes or (len(axes) != 1 and not all(isinstance(m, Mapping) for m in meshes)):
         raise ValueError(
             f"{_CALLER}: meshes={meshes!r} gives no mesh for specs that name the axes {axes}.\n"

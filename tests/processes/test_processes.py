@@ -52,7 +52,8 @@ def test_when_one_process_dies_the_others_end_by_themselves(tmp_path):
 
 
 def test_a_killed_launcher_leaves_no_orphan(tmp_path):
-    code = f"from collectives._launch import launch; launch(['tests.processes.looping', {str(tmp_path)!r}], 2, 1)"
+    command = ["tests.processes.looping", str(tmp_path)]
+    code = f"from collectives._launch import launch; launch({command}, 2, 1)"
     with subprocess.Popen([sys.executable, "-c", code]) as launcher:
         try:
             wait_for(lambda: len(os.listdir(tmp_path)) == 2)

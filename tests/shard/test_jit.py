@@ -231,3 +231,22 @@ def test_arrays_on_two_meshes_are_refused():
     a, b = (shard.put(normal(13), rows(n)) for n in (8, 3))
     with pytest.raises(ValueError, match=r"shard\.reshard"):
         shard.jit(jnp.add)(a, b)
+
+
+@pytest.mark.parametrize("length", [2, 12])
+def test_a_length_that_shares_a_factor_with_the_mesh_can_leave_a_plain_jit(length):
+    x, mesh = normal(length), make_mesh(i=8)
+    for f in (
+        shard.shard_map(lambda b: b * b, mesh, P("i"), P("i")),
+        shard.jit(lambda x: x * x, NamedSharding(mesh, P("i"))),
+    ):
+        assert_close((jax.jit(f)(x), jax.grad(lambda x, f=f: f(x).sum())(x)), (x * x, 2 * x))
+
+
+def test_a_program_may_be_a_method():
+    class Model:
+        @shard.jit(static_argnums=0)
+        def double(self, x):
+            return 2 * x
+
+    assert Model().double(2) == 4

@@ -50,10 +50,8 @@ def main():
             failed.append(batch)
         jax.clear_caches()
         minutes = (time.monotonic() - start) / 60
-        print(
-            f"JAX {jax.__version__}, seed {batch}, {minutes:.1f} min: {passed} passed; failed seeds {failed}",
-            flush=True,
-        )
+        where = f"JAX {jax.__version__}, seed {batch}, {minutes:.1f} min"
+        print(f"{where}: {passed} passed; failed seeds {failed}", flush=True)
         if minutes >= args.minutes:
             return int(bool(failed))
 

@@ -1,4 +1,4 @@
-"""The C of a plan builds against the real NCCL, and on a stand-in for it gives the oracle's results."""
+"""A plan's C builds against the real NCCL, and gives the oracle's results on a stand-in for it."""
 
 import concurrent.futures
 import ctypes

@@ -84,9 +84,7 @@ UNSEEN = {
         jnp.sum, ROWS
     ),
     "outside shard_map, for: shard_map": jax.jit(mapped(total, ROWS.mesh), in_shardings=ROWS),
-    "for: shard_pad, shard_unpad": shard.shard_map(
-        lambda b: b, MESH, P("tp"), P("tp"), splits={0: shard.Sizes([5, 1, 1, 1])}
-    ),
+    "for: shard_unpad": shard.jit(jnp.sum, ROWS, splits={0: shard.Sizes([5, 1, 1, 1])}),
     r"handles the axes \['dp'\]": jax.shard_map(
         total, mesh=ROWS.mesh, in_specs=P(), out_specs=P(), axis_names={"tp"}
     ),
@@ -111,7 +109,7 @@ def test_what_cannot_be_seen_is_reported_in_every_form(reason):
 
 def test_a_program_that_is_all_in_view_reports_nothing():
     f = shard.shard_map(shard.mean, ROWS.mesh, P("tp"), P())
-    assert nccl.plan(f, shard.put(normal(13), ROWS)).unseen == nccl.plan(jnp.sum, X).unseen == ()
+    assert nccl.plan(f, shard.put(normal(6), ROWS)).unseen == nccl.plan(jnp.sum, X).unseen == ()
 
 
 def test_a_training_step_of_a_gpt2_block_on_1024_devices():

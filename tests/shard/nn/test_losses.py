@@ -69,8 +69,9 @@ SPLITS = {
 }
 
 
+@pytest.mark.parametrize("how", [shard.shard_map, shard.vmap])
 @pytest.mark.parametrize("name", SPLITS)
-def test_dropout_draws_the_mask_of_bernoulli_on_any_mesh_and_in_any_layout(name):
+def test_dropout_draws_the_mask_of_bernoulli_on_any_mesh_and_in_any_layout(name, how):
     (sizes, spec, splits), key = SPLITS[name], jax.random.key(3)
 
     def parallel(x):
@@ -81,7 +82,9 @@ def test_dropout_draws_the_mask_of_bernoulli_on_any_mesh_and_in_any_layout(name)
         return (jnp.where(jax.random.bernoulli(key, 0.7, x.shape), x / 0.7, 0),) * 2
 
     assert_agrees(
-        mapped(parallel, spec, spec, make_mesh(**sizes), splits=splits), whole, normal(3, 13, 5)
+        mapped(parallel, spec, spec, make_mesh(**sizes), how, splits=splits),
+        whole,
+        normal(3, 13, 5),
     )
 
 
