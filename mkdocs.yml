@@ -27,5 +27,6 @@ plugins:
             heading_level: 2
             show_root_heading: true
             show_source: false
+            inherited_members: true
             filters: ["!^_"]
             docstring_options: { returns_multiple_items: false, warn_missing_types: false }

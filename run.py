@@ -22,7 +22,7 @@ TASKS = {
     "test": [["-m", "pytest", "--quiet", "--numprocesses=auto"]],
     "generate": [["-m", "examples.transformer"]],
     "stress": [["-m", "tests.stress"]],
-    "docs": [["-m", "mkdocs", "build", "--strict", "--quiet"]],
+    "docs": [["-m", "mkdocs", "build", "--strict"]],
     "lint": [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
 }
 

@@ -13,7 +13,9 @@ def main(argv: Sequence[str]) -> int:
     commands = parser.add_subparsers(required=True, metavar="command")
     bench.configure(commands.add_parser("bench", help="time the collectives beside jax.lax"))
     explain.configure(commands.add_parser("explain", help="print the NCCL calls that are needed"))
-    args = parser.parse_args(argv, argparse.Namespace(argv=argv))
+    if not argv or argv[0] not in commands.choices:
+        parser.parse_args(argv)  # This prints the help or an error, and exits.
+    args = commands.choices[argv[0]].parse_intermixed_args(argv[1:], argparse.Namespace(argv=argv))
     try:
         return args.run(args)
     except KeyboardInterrupt:

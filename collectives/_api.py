@@ -85,7 +85,7 @@ def all_gather(
     """Give each rank the `x` of all ranks, in rank order. The transpose of `reduce_scatter`.
 
     Args:
-        x, axis_name, axis_index_groups: As for `psum`. Groups must be of one size, and their
+        axis_index_groups: As for `psum`. Groups must be of one size, and their
             order is the order of the result.
         axis: The dimension of the result along which the ranks' values lie.
         tiled: Concatenate along `axis`, rather than stack along a new dimension.
@@ -120,7 +120,7 @@ def reduce_scatter(
     """Add `x` over all ranks, and give each rank one piece of the total.
 
     Args:
-        x, axis_name, axis_index_groups: As for `psum`. Groups must be of one size.
+        axis_index_groups: As for `psum`. Groups must be of one size.
         scatter_dimension: The dimension that is cut into pieces.
         tiled: Keep that dimension, whose length the number of ranks must divide. Otherwise it
             has one entry per rank, and is removed.
@@ -147,7 +147,7 @@ def all_to_all(
     """Cut `x` into one piece per rank, send each its piece, and join what arrives in rank order.
 
     Args:
-        x, axis_name, axis_index_groups: As for `psum`. Groups must be of one size.
+        axis_index_groups: As for `psum`. Groups must be of one size.
         split_axis: The dimension of `x` that is cut.
         concat_axis: The dimension of the result along which the pieces lie.
         tiled: Shrink `split_axis` and grow `concat_axis`, rather than remove one and add one.
@@ -174,7 +174,7 @@ def collective_broadcast(
     Without groups the result is typed invariant; `pbroadcast` keeps it varying.
 
     Args:
-        x, axis_name, axis_index_groups: As for `psum`.
+        axis_index_groups: As for `psum`.
         source: The rank that sends. With groups, its position within each group.
 
     Example:

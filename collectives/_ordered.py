@@ -8,6 +8,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
@@ -21,6 +22,9 @@ _UNROLL = 16
 
 def total(stacked: Array, divisor: int = 1) -> Array:
     """The sum along dimension 0, divided by `divisor`."""
+    if (sharding := jax.typeof(stacked).sharding).spec[0]:  # An Explicit axis splits the terms.
+        spec = sharding.spec.update(partitions=(None, *sharding.spec[1:]))
+        stacked = jax.reshard(stacked, sharding.update(spec=spec))
     return _total_p.bind(stacked, divisor=divisor)
 
 

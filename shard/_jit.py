@@ -40,7 +40,7 @@ def jit(
             argument or constrained value that it most resembles in name and shape.
         splits: As for `shard.put`, for the same arguments as `in_shardings`. Results of the same
             lengths follow them. If no argument is split, it applies to the results instead.
-        static_argnums, static_argnames, donate_argnums, donate_argnames: As for `jax.jit`.
+        static_argnums: As for `jax.jit`, as are the arguments after it.
 
     Example:
         >>> rows = jax.NamedSharding(jax.make_mesh((8,), ("i",)), jax.P("i"))

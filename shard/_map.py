@@ -37,8 +37,9 @@ def shard_map(
 
     Args:
         mesh: By default, the one set by `jax.set_mesh`. All its axes become manual.
-        in_specs, out_specs: Pytree prefixes of `PartitionSpec`s. A block that is returned must be
-            split as its spec says. Plain results are joined, as by `jax.shard_map`.
+        in_specs: A pytree prefix of `PartitionSpec`s for the arguments.
+        out_specs: Likewise for the results. A block that is returned must be split as its spec
+            says. Plain results are joined, as by `jax.shard_map`.
         splits: As for `shard.put`. A `shard.Array` with no rule keeps its partition.
         check_vma: As for `jax.shard_map`.
 

@@ -89,16 +89,15 @@ class Reduction:
     def first_index(self, largest: bool) -> Any:
         """Where the first extremum, or the first NaN, lies in the whole array."""
         b, data = self.b, lax.stop_gradient(self._candidates(largest))
-        index, real = jnp.zeros((), int), jnp.ones((), bool)
+        index = jnp.zeros((), int)
         for dim, at in zip(self.dims, _locate(data, self.dims, largest), strict=True):
             split = b._splits[dim]
             index = index * (split.total() if split else data.shape[dim]) + (
                 b.offset(dim) + at
             ).astype(index.dtype)
-            real &= at < b.length(dim)
-        if self.axes:
+        if self.axes:  # A rank with no elements can only tie if all do, and then index 0 wins.
             last, extremum = jnp.iinfo(index.dtype).max, jnp.max if largest else jnp.min
-            own = extremum(data, self.dims, keepdims=True), jnp.where(real, index, last)
+            own = extremum(data, self.dims, keepdims=True), index
             values, indices = collectives.all_gather(own, self.axes, to="invarying")
             index = jnp.where(
                 (values == extremum(values, 0)) | (values != values), indices, last

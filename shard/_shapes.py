@@ -53,6 +53,8 @@ def index(b: Padded, key: Any) -> Any:
 
 def reshape(b: Padded, shape: Sequence[int | None]) -> Any:
     """Reshape the whole array, if each rank's elements are still one block of it."""
+    if not any(b._splits) and -1 not in shape:
+        return b.data.reshape(shape)
     old = [_RUN_TIME if n is None else n or _ZERO for n in b.global_shape]
     new = _resolve(b, old, shape)
     splits: list[AnySplit | None] = [None] * len(new)

@@ -1,5 +1,6 @@
 """Describe the collectives of `jax.lax` in our terms."""
 
+import math
 from typing import Any
 
 from collectives._description import Collective, Kind, Mesh
@@ -38,7 +39,12 @@ def describe(eqn: Any, mesh: Mesh) -> Collective | None:
         return None
     if kind == "ppermute":  # Unlike the others, it counts ranks in the mesh's order of axes.
         axes = tuple(axis for axis, _ in mesh if axis in axes)
-    groups = params.get("axis_index_groups")
+    groups, perm = params.get("axis_index_groups"), params.get("perm")
+    size = math.prod(dict(mesh)[axis] for axis in axes)
+    if any(not -size <= rank < size for pair in perm or () for rank in pair):
+        raise ValueError(
+            f"lax.ppermute: perm={perm} has a rank out of range.\nUse 0 to {size - 1}."
+        )
     return Collective(
         kind,
         axes,
@@ -51,5 +57,5 @@ def describe(eqn: Any, mesh: Mesh) -> Collective | None:
         # An untiled exchange is a tiled one between two reshapes.
         tiled=kind == "all_to_all" or params.get("tiled", False),
         source=params.get("source"),
-        perm=params.get("perm"),
+        perm=perm and tuple((source % size, to % size) for source, to in perm),
     )

@@ -31,8 +31,8 @@ _OPAQUE = (
 )
 #: Outside a `shard_map`, these leave an array where it is.
 _IN_PLACE = ("copy", "convert_element_type", "stop_gradient", "name")
-#: The axes that split each dimension, without those at the end that none splits.
-Spec = tuple[tuple[Any, ...], ...]
+#: The shape of a mesh, and the axes that split each dimension. Empty if nothing is split.
+Placement = tuple[Any, ...]
 
 
 class Unseen(NamedTuple):
@@ -82,7 +82,7 @@ class _Walk:
     def __init__(self) -> None:
         self.sites: list[Site] = []
         self.unseen: list[Unseen] = []
-        self._specs: dict[Any, Spec] = {}
+        self._specs: dict[Any, Placement] = {}
         self._devices = 1
         self._left_to_xla: list[Any] = []
 
@@ -108,12 +108,9 @@ class _Walk:
         """`var` has this sharding. Given `eqn`, that is what it asks for."""
         if isinstance(sharding, NamedSharding) and _is_var(var):
             self._devices = max(self._devices, sharding.mesh.size)
-            entries = [e if isinstance(e, tuple) else (e,) * (e is not None) for e in sharding.spec]
-            while entries and not entries[-1]:
-                entries.pop()
             if not eqn:
-                self._specs[var] = tuple(entries)
-            elif self._specs.get(var, ()) not in ((), tuple(entries)):
+                self._specs[var] = _placement(sharding)
+            elif self._specs.get(var, ()) not in ((), _placement(sharding)):
                 self._left_to_xla.append(eqn)
 
     def partitioned(self) -> list[Unseen]:
@@ -166,6 +163,10 @@ class _Walk:
             self._report(eqn, reason)
 
     def _global(self, eqn: Any, *_: Any) -> None:
+        typed = (
+            var.aval.sharding.mesh.size for var in eqn.outvars if hasattr(var.aval, "sharding")
+        )
+        self._devices = max([self._devices, *typed])
         sharding = eqn.params.get("sharding", eqn.params.get("dst_sharding"))
         if eqn.primitive.name == "reshard" and not sharding.mesh.explicit_axes:
             sharding = None  # On Auto axes it changes only the type.
@@ -236,6 +237,13 @@ def _with_root(op: Collective, readers: list[Any]) -> Collective:
     index = dict(zip(cast.axes, np.unravel_index(cast.needs.root, cast.sizes), strict=True))
     root = np.ravel_multi_index([index[axis] for axis in op.axes], op.sizes)
     return op.replace(needs=Needs(root=int(root)))
+
+
+def _placement(sharding: NamedSharding) -> Placement:
+    entries = [e if isinstance(e, tuple) else (e,) * (e is not None) for e in sharding.spec]
+    while entries and not entries[-1]:
+        entries.pop()
+    return (tuple(sharding.mesh.shape.items()), *entries) if entries else ()
 
 
 def _source(eqn: Any) -> str:

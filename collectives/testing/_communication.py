@@ -20,6 +20,7 @@ def assert_communication(
     Args:
         counts: How often each collective runs, such as `{"psum": 2}`: once for each array and each
             trip of a `scan`, and ours or `jax.lax`'s alike. Any that is left out must not run.
+            `lax.pmean` is a `psum`.
         max_bytes: A limit on the plan's `nbytes`.
         allow_unseen: Pass even if there may be communication that the plan cannot see or count.
     """

@@ -37,7 +37,7 @@ def attention(
     `q`. Otherwise they are gathered, as they are if S is split.
 
     Args:
-        q, k, v: Activations in `layout`, a permutation of "BSH".
+        layout: That of `q`, `k` and `v`: a permutation of "BSH".
         causal: Hide later keys from each query. Queries and keys must be equally many.
         mask: True where a query may see a key: (queries, keys) or (batch, queries, keys), in any
             layout. A query that sees no key gives zeros.
@@ -50,6 +50,9 @@ def attention(
     group = q.global_shape[_HEADS] // k.global_shape[_HEADS]
     dtype = inexact(jnp.result_type(q.dtype, k.dtype, v.dtype))
     keys, values = (_for_queries(q, x, group).astype(dtype) for x in (k, v))
+    if keys.shape != values.shape:  # They were split differently, so one has a head for each query.
+        count = q.data.shape[_HEADS]
+        keys, values = (jnp.repeat(x, count // x.shape[_HEADS], _HEADS) for x in (keys, values))
 
     # Padding is zeros from here on, so it computes finite values that nothing reads.
     batch, length, heads, _ = q.data.shape

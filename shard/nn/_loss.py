@@ -87,7 +87,7 @@ def weighted_mean(x: Any, weights: Any) -> Any:
         )
     dtype = wide(inexact(_padded.view(x).dtype))
     x, weights = cast(x, dtype), cast(weights, dtype)
-    terms = where(weights != 0, x, 0) * weights
+    terms = where((weights != 0) | apply(jnp.isfinite, x), x, 0) * weights
     own = [terms.sum(), apply(lambda w, t: jnp.broadcast_to(w, t.shape), weights, terms).sum()]
     total, weight = collectives.psum(own, _padded.axes_of(_padded.view(terms)._splits))
     return total / jnp.where(weight == 0, 1, weight)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 
 import collectives
 from shard import _collectives, _elementwise, _padded, _shapes
@@ -46,7 +47,8 @@ def layer_norm(
     If `axis` is split, this takes one collective forward and one backward.
 
     Args:
-        gamma, beta: Vectors, split or whole. `beta` may be `None`.
+        gamma: A vector, split or whole.
+        beta: Another, or `None`.
         zero_centered_gamma: Multiply by `1 + gamma`.
         backend: `"xla"`, `"pallas"` or a `Pallas`. By default, that of `set_norm_backend`.
         dtype: That of the result. By default, that of `x`.
@@ -108,6 +110,8 @@ def _norm(
         *(wide(v) for v in (dtype, b.dtype, *(c.dtype for c in columns.values())))
     )
     columns = {name: value.astype(exact) for name, value in columns.items()}
+    if (sharding := jax.typeof(b.data).sharding).spec[-1]:  # An Explicit axis, outside any map.
+        columns = jax.reshard(columns, sharding.update(spec=PartitionSpec(sharding.spec[-1])))
     if zero_centered_gamma:
         columns["gamma"] += 1
     if split and (real := _padded.mask((split,))) is not None:

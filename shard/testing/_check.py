@@ -12,8 +12,9 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from shard import _arguments, _split
+from shard._put import is_key
 from shard.testing._diagnose import Evidence, diagnose
-from shard.testing._expected import Reference
+from shard.testing._expected import Reference, exact
 from shard.testing._run import FILLS, Placement, Program, Run
 
 _CALLER = "shard.testing.check"
@@ -50,7 +51,7 @@ def check(
         reference_fn: The same on whole arrays, in JAX.
         args: Arrays, or pytrees of them. A string such as `"batch sequence 64"` stands for random
             floats, whose named lengths are chosen here: all different, and then all equal.
-        in_specs, out_specs, splits, check_vma: As for `shard.shard_map`.
+        in_specs: As for `shard.shard_map`, as are `out_specs`, `splits` and `check_vma`.
         meshes: Device counts, or dicts of axis sizes. By default 1, 2, 3 and 8 for one axis.
         under: `"shard_map"`, which needs the devices, and `"vmap"`, which does not.
         blocks: With `False`, `parallel_fn` gets plain arrays, as from `jax.shard_map`. Named
@@ -68,15 +69,18 @@ def check(
         raise ValueError(
             f"{_CALLER}: under={under!r} will not do.\nPass 'shard_map', 'vmap' or both."
         )
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise ValueError(f"{_CALLER}: tolerance={tolerance} will not do.\nPass 0 or more, or None.")
     program = Program(parallel_fn, in_specs, out_specs, splits, blocks, check_vma)
     subject = _Subject(program, reference_fn, args, gradients, tolerance)
     candidates = _meshes(meshes, (in_specs, out_specs))
     choices = [dict(zip(subject.names, itertools.cycle(_LENGTHS)))]
     choices += [dict.fromkeys(subject.names, 5)] * (len(subject.names) > 1)
-    for lengths, sizes, how in itertools.product(choices, candidates, under):
-        case = _Case(sizes, how, lengths)
-        if failure := subject.attempt(case):
-            raise AssertionError(_shrink(subject, case, failure).text)
+    with jax.set_mesh(None):  # Each case has its own.
+        for lengths, sizes, how in itertools.product(choices, candidates, under):
+            case = _Case(sizes, how, lengths)
+            if failure := subject.attempt(case):
+                raise AssertionError(_shrink(subject, case, failure).text)
 
 
 class _Case(NamedTuple):
@@ -115,7 +119,7 @@ class _Subject:
         try:
             if shapes not in self._references:
                 reference = Reference(self.reference_fn, args, self.gradients, self.tolerance)
-                self._references[shapes] = reference
+                self._references[shapes] = self._comparable(reference)
             run = Run(self.program, case.sizes, case.under, args)
             found = next(self._findings(run, self._references[shapes], args, lengths), None)
         except Exception as error:
@@ -126,6 +130,18 @@ class _Subject:
         where, cause, text = found
         return _Failure(cause, f"{title}:\n{where}\n{text}".rstrip())
 
+    def _comparable(self, reference: Reference) -> Reference:
+        """NaN equals NaN here, so a reference that is NaN by accident would pass anything."""
+        generated = any(isinstance(x, str) for x in jax.tree.leaves(self.templates))
+        for expected in reference.values:
+            nan = np.isnan(exact(expected.value))
+            if nan.any() and (generated or nan.all()):
+                raise ValueError(
+                    f"{_CALLER}: reference_fn gives NaN, which leaves nothing to compare.\n"
+                    "Pass arrays within its domain: a string stands for floats of either sign."
+                )
+        return reference
+
     def _findings(
         self, run: Run, reference: Reference, args: Any, lengths: dict[str, int]
     ) -> Iterator[tuple[str, str, str]]:
@@ -134,7 +150,8 @@ class _Subject:
         results += map(run.values, fills[1:])
         if run.tree != reference.tree:
             yield f"The results are {run.tree}, and should be {reference.tree}.", "structure", ""
-        given = {f"args{jax.tree_util.keystr(p)}": x for p, x in jax.tree.leaves_with_path(args)}
+        paths = jax.tree.leaves_with_path(args)
+        given = {f"args{jax.tree_util.keystr(path)}": x for path, x in paths if not is_key(x)}
 
         def judge(expected: Any, actual: Any, place: Placement | None) -> Any:
             names = self._dimensions(expected.value.shape, lengths)
@@ -198,10 +215,11 @@ def _meshes(meshes: Any, specs: Any) -> list[dict[str, int]]:
     if meshes is None and axes:
         shapes = _MESHES[min(len(axes), len(_MESHES)) - 1]
         return [dict.fromkeys(axes, 1) | dict(zip(axes, shape, strict=False)) for shape in shapes]
-    if not meshes or (len(axes) != 1 and not all(isinstance(m, Mapping) for m in meshes)):
+    listed = isinstance(meshes, Sequence) and meshes
+    if not listed or (len(axes) != 1 and not all(isinstance(m, Mapping) for m in meshes)):
         raise ValueError(
             f"{_CALLER}: meshes={meshes!r} gives no mesh for specs that name the axes {axes}.\n"
-            "Pass a list of dicts, such as [{'dp': 2, 'tp': 3}]."
+            "Pass a list of counts for one axis, or of dicts such as [{'dp': 2, 'tp': 3}]."
         )
     sizes = [dict(m) if isinstance(m, Mapping) else {axes[0]: m} for m in meshes]
     return sorted(sizes, key=lambda mesh: math.prod(mesh.values()))
@@ -215,5 +233,8 @@ def _array(rng: np.random.Generator, lengths: dict[str, int], template: Any) -> 
     if isinstance(template, str):
         shape = [lengths[word] if word in lengths else int(word) for word in template.split()]
         return rng.standard_normal(shape).astype(np.float32)
+    if is_key(template):  # This copy belongs to no mesh.
+        words = jax.device_get(jax.random.key_data(jax.device_put(template, jax.devices()[0])))
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(template))
     host = np.asarray(template)
     return host.astype(jax.dtypes.canonicalize_dtype(host.dtype))

@@ -27,9 +27,10 @@ class Evidence:
     is_padded: bool
 
     def wrong(self, actual: np.ndarray) -> np.ndarray:
+        wanted = self.expected.value, self.expected.tolerance
         if not (place := self.placement):
-            return self.expected.differs(actual)
-        return self.expected.differs(actual, place.spread(self.expected.value)) & (place.index >= 0)
+            return self.expected.differs(actual, *wanted)
+        return self.expected.differs(actual, *map(place.spread, wanted)) & (place.index >= 0)
 
     def whole(self, actual: np.ndarray) -> np.ndarray:
         return exact(self.placement.assemble(actual) if self.placement else actual)
@@ -56,7 +57,7 @@ def _where(e: Evidence, actual: np.ndarray) -> str:
         f"{e.expected.name} differs in {len(at)} of {value.size} elements{ranks}: at "
         f"{', '.join(map(str, at[:5]))}{', ...' * (len(at) > 5)}.\nThe first is "
         f"{exact(actual[wrong])[0]:.7g}, and should be {exact(value).ravel()[flat[0]]:.7g} "
-        f"within {e.expected.tolerance:.1g}."
+        f"within {e.expected.tolerance.ravel()[flat[0]]:.1g}."
     )
 
 
@@ -76,7 +77,8 @@ def _padding(e: Evidence, _: np.ndarray) -> Iterator[str]:
 def _replicas(e: Evidence, actual: np.ndarray) -> Iterator[str]:
     if not (place := e.placement):
         return
-    apart = e.expected.differs(actual, actual[place.first]) & (place.index >= 0)
+    tolerance = place.spread(e.expected.tolerance)
+    apart = e.expected.differs(actual, actual[place.first], tolerance) & (place.index >= 0)
     if apart.any():
         total = np.zeros_like(exact(actual))
         np.add.at(total, place.first, exact(actual))

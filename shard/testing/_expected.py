@@ -22,15 +22,18 @@ class Expected:
     #: Such as "The result" or "The gradient of args[0]".
     name: str
     value: np.ndarray
-    tolerance: float
+    #: For each element.
+    tolerance: np.ndarray
 
-    def differs(self, actual: np.ndarray, expected: np.ndarray | None = None) -> np.ndarray:
-        expected = self.value if expected is None else expected
+    def differs(self, actual: np.ndarray, expected: np.ndarray, tolerance: Any) -> np.ndarray:
         with np.errstate(invalid="ignore"):
-            return ~np.isclose(exact(actual), exact(expected), 0, self.tolerance, equal_nan=True)
+            return ~np.isclose(exact(actual), exact(expected), 0, tolerance, equal_nan=True)
 
     def matches(self, actual: np.ndarray, expected: np.ndarray | None = None) -> bool:
-        return not self.differs(actual, expected).any()
+        """For a diagnosis. Elements of another `expected` may be anywhere, so all get the most."""
+        if expected is None:
+            return not self.differs(actual, self.value, self.tolerance).any()
+        return not self.differs(actual, expected, self.tolerance.max(initial=0)).any()
 
 
 class Reference:
@@ -44,14 +47,14 @@ class Reference:
             raise ValueError("shard.testing.check: reference_fn returns no array.\nReturn one.")
         arrays = [*jax.tree.leaves(args), *(y for _, y in results)]
         self._tolerance, self._terms = tolerance, max(x.size for x in arrays)
-        floats = [x.dtype for x in arrays if is_float(x)] or [np.dtype(np.float32)]
-        self._dtype = max(floats, key=lambda dtype: float(jnp.finfo(dtype).eps))
-        self._runs = [args] + [
-            jax.tree.map(functools.partial(_nudge, rng), args) for _ in range(_NUDGES)
-        ]
+        self._eps = max((_eps(x.dtype) for x in arrays if _is_rounded(x)), default=0.0)
+
+        def runs(inputs: Any) -> list[Any]:
+            nudge = functools.partial(_nudge, rng)
+            return [inputs, *(jax.tree.map(nudge, inputs) for _ in range(_NUDGES))]
 
         names = [f"The result{jax.tree_util.keystr(path)}" for path, _ in results]
-        self.values = self._expect(names, lambda args: jax.tree.leaves(compiled(*args)))
+        self.values = self._expect(names, [jax.tree.leaves(compiled(*run)) for run in runs(args)])
         self.cotangents = [
             rng.standard_normal(y.shape).astype(y.dtype) if is_float(y) else None
             for _, y in results
@@ -59,41 +62,55 @@ class Reference:
         self.gradients: list[Any] = []
         if gradients and any(ct is not None for ct in self.cotangents):
             paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(args)]
-            backward = jax.jit(functools.partial(pull_back, f, cotangents=self.cotangents))
-            self.gradients = self._expect([f"The gradient of args{p}" for p in paths], backward)
+            backward = jax.jit(functools.partial(pull_back, f))
+            pulled = [backward(*run) for run in runs((args, self.cotangents))]
+            self.gradients = self._expect([f"The gradient of args{p}" for p in paths], pulled)
 
-    def _expect(self, names: list[str], f: Callable[[Any], Any]) -> list[Any]:
-        runs = zip(*(jax.device_get(f(args)) for args in self._runs), strict=True)
+    def _expect(self, names: list[str], results: list[Any]) -> list[Any]:
+        runs = zip(*jax.device_get(results), strict=True)
         return [
             None if value is None else Expected(name, value, self._allowance(value, nudged))
             for name, (value, *nudged) in zip(names, runs, strict=True)
         ]
 
-    def _allowance(self, value: np.ndarray, nudged: list[np.ndarray]) -> float:
-        """A few roundings of the result and of the arguments, and more for long sums."""
+    def _allowance(self, value: np.ndarray, nudged: list[np.ndarray]) -> np.ndarray:
+        """A few roundings of the element and of the arguments, and more for long sums."""
         if not is_float(value):
-            return 0.0
+            return np.zeros(value.shape)
         if self._tolerance is not None:
-            return self._tolerance * _largest(exact(value))
-        eps, eps_of_sums = (float(jnp.finfo(d).eps) for d in (self._dtype, wide(self._dtype)))
+            return np.full(value.shape, self._tolerance * _sizes(exact(value)).max(initial=0))
+        eps, eps_of_sums = max(self._eps, _eps(value.dtype)), _eps(wide(value.dtype))
         with np.errstate(invalid="ignore"):
-            noise = max(_largest(exact(other) - exact(value)) for other in nudged)
-        roundings = 2 + (8 + math.sqrt(self._terms)) * eps_of_sums / eps
-        return roundings * (noise + eps * _largest(exact(value)))
+            noise = np.max([_sizes(exact(other) - exact(value)) for other in nudged], axis=0)
+        error = noise + eps * _sizes(exact(value))
+        # An element may be small by chance. A constant, such as a mask's -1e9, says nothing of it.
+        typical = np.median(error[noise > 0]) if noise.any() else 0
+        return np.asarray(
+            (2 + (8 + math.sqrt(self._terms)) * eps_of_sums / eps) * np.maximum(error, typical)
+        )
 
 
 def exact(x: np.ndarray) -> np.ndarray:
     return np.asarray(x).astype(np.complex128 if x.dtype.kind == "c" else np.float64)
 
 
-def _largest(x: np.ndarray) -> float:
-    return float(np.abs(x[np.isfinite(x)]).max(initial=0))
+def _sizes(x: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(x), np.abs(x), 0)
+
+
+def _eps(dtype: Any) -> float:
+    return float(jnp.finfo(dtype).eps)
+
+
+def _is_rounded(x: np.ndarray) -> bool:
+    """Whether code is likely to compute in this dtype. Nothing computes in fp8."""
+    return is_float(x) and x.dtype.itemsize > 1
 
 
 def _nudge(rng: np.random.Generator, x: np.ndarray) -> np.ndarray:
     """Equal elements stay equal, so that ties do."""
-    if not is_float(x):
+    if not _is_rounded(x):
         return x
     values, places = np.unique(exact(x), return_inverse=True)
-    factors = 1 + float(jnp.finfo(x.dtype).eps) * rng.uniform(-1, 1, len(values))
+    factors = 1 + _eps(x.dtype) * rng.uniform(-1, 1, len(values))
     return np.asarray((values * factors)[places]).reshape(x.shape).astype(x.dtype)

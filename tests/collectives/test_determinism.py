@@ -132,3 +132,10 @@ def test_memory_follows_the_message_and_not_the_ranks():
         out_specs=jax.P(),
     )
     assert peak_bytes(jax.jit(f).lower(x).compile()) < 5 * 4 * 2**16
+
+
+def test_a_vmap_over_a_dimension_that_an_explicit_axis_splits():
+    x = sensitive(8)
+    with jax.set_mesh(jax.make_mesh((8,), ("i",))):
+        f = jax.jit(jax.vmap(lambda v: collectives.psum(v, "v"), axis_name="v"))
+        assert_same_bits(f(jax.device_put(x, jax.P("i"))), reference.psum(x))

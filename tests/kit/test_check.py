@@ -84,3 +84,31 @@ def test_too_few_devices_is_an_error_and_not_a_skip():
     with pytest.raises(ValueError, match=r"fake_devices\(9\)") as failure:
         check(shard.sum, jnp.sum, "n", **SPECS, meshes=[jax.device_count() + 1])
     assert "on the mesh {'tp': 9}" in failure.value.__notes__[0]
+
+
+def test_a_reference_that_is_nan_by_accident_is_refused():
+    with pytest.raises(ValueError, match="within its domain"):
+        check(lambda b: shard.sum(b**0.5) + 100, lambda x: jnp.sqrt(x).sum(), "n", **SPECS)
+
+
+def test_a_sentinel_or_an_fp8_argument_loosens_no_tolerance():
+    def masked(shift):
+        return lambda x, _: shard.where(x > 0, x * shift, -1e9)
+
+    specs = {"in_specs": (P("tp"), P()), "out_specs": P("tp"), "meshes": [2]}
+    with pytest.raises(AssertionError, match="The result differs"):
+        check(masked(1.01), masked(1), "13", jnp.ones(2, jnp.float8_e4m3fn), **specs)
+
+
+def test_keys_may_be_arguments_and_another_mesh_may_be_set():
+    def f(key, x):
+        return shard.nn.dropout(key, x, 0.5)
+
+    with jax.set_mesh(jax.make_mesh((8,), ("other",))):
+        check(f, f, jax.random.key(0), "n", in_specs=(P(), P("tp")), out_specs=P("tp"), meshes=[3])
+
+
+@pytest.mark.parametrize("bad", [{"meshes": 4}, {"tolerance": -1}, {"under": ["pmap"]}], ids=str)
+def test_bad_options_are_refused(bad):
+    with pytest.raises(ValueError, match=f"{next(iter(bad))}="):
+        check(shard.sum, jnp.sum, "n", **SPECS, **bad)

@@ -78,6 +78,18 @@ def total(x):
     return collectives.psum(x, "tp")
 
 
+def on_two_meshes(x):
+    for mesh in (make_mesh(dp=2, tp=4), make_mesh(dp=4, tp=2)):
+        x = jax.shard_map(jnp.sin, mesh=mesh, in_specs=P("tp"), out_specs=P("tp"))(x)
+    return x
+
+
+def split_inside(x):
+    return (
+        x.T * jnp.arange(8.0, out_sharding=NamedSharding(jax.make_mesh((8,), ("i",)), P("i")))
+    ).sum()
+
+
 ROWS = NamedSharding(make_mesh(dp=2, tp=4), P("tp"))
 UNSEEN = {
     "partitioner may add communication outside shard_map, for: reduce_sum": shard.jit(
@@ -95,6 +107,8 @@ UNSEEN = {
         lambda x: lax.cond(x[0, 0] > 0, total, jnp.sin, x), MESH
     ),
     "ragged_all_to_all is a collective that the plan does not know": mapped(ragged, MESH),
+    "add communication outside shard_map, for: shard_map": on_two_meshes,
+    "for: .*mul, reduce_sum": split_inside,
     "pure_callback runs code": lambda x: jax.pure_callback(np.sin, x, x),
 }
 
@@ -165,7 +179,7 @@ def sharded_sum(x):
 
 
 def test_the_command_explains_a_collective_or_a_function(capsys):
-    flags = "explain all_gather bfloat16[3,5] --mesh dp=2,tp=4 --axes tp --concat 1 --tiled"
+    flags = "explain all_gather --mesh dp=2,tp=4 bfloat16[3,5] --axes tp --concat 1 --tiled"
     assert main([*flags.split(), "--format", "json"]) == 0
     (call,) = json.loads(capsys.readouterr().out)["calls"]
     assert (call["function"], call["count"], call["nbytes"]) == ("ncclAllGather", 15, 120)
@@ -201,3 +215,12 @@ def test_bad_arguments_are_refused():
         plan.execute()
     with pytest.raises(ValueError, match="no C identifier"):
         plan.to_c("a b")
+
+
+def test_jax_lax_may_count_ranks_from_the_end():
+    def shift(by):
+        return mapped(lambda x: lax.ppermute(x, "tp", [(i, i + by) for i in range(4)]), MESH)
+
+    assert nccl.plan(shift(-1), X)[0].pairs == ((0, 3), (1, 0), (2, 1), (3, 2))
+    with pytest.raises(ValueError, match="out of range"):
+        nccl.plan(shift(1), X)

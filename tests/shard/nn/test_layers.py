@@ -140,7 +140,7 @@ def test_the_backward_pass_mirrors_the_forward(scatter):
 
 ATTENTION = {  # Key-value heads, their spec, the spec of the queries, and their unit in heads.
     "in step": (3, P(None, None, "i"), P(None, None, "i"), 2),
-    "gathered": (3, P(None, None, "i"), P(None, None, "i"), 1),
+    "gathered": (2, P(None, None, "i"), P(None, None, "i"), 1),
     "one head, split": (1, P(None, None, "i"), P(None, None, "i"), 1),
     "sequence and batch": (2, P("j", "i"), P("j", "i"), 1),
     "whole keys": (6, P(), P("j", None, "i"), 1),
@@ -245,3 +245,15 @@ BAD = {
 def test_bad_input_is_refused_with_the_fix(message):
     with pytest.raises((ValueError, TypeError), match=message):
         mapped(BAD[message], P(None, None, "i"), P()).lower(X)
+
+
+def test_keys_and_values_may_be_split_differently():
+    heads, body = P(None, None, "i"), functools.partial(nn.attention, layout="BSH", head_dim=HEAD)
+    f = mapped(body, (heads, heads, P()), heads, make_mesh(i=2))
+    args = [normal(2, 3, n * HEAD, seed=seed) for seed, n in enumerate((8, 4, 4))]
+    assert_agrees(f, functools.partial(attend, jnp, visible=True), *args)
+
+
+def test_no_tokens_flatten_too():
+    rows, restore = nn.flatten_tokens(np.ones((2, 0, 4)), "BSH")
+    assert (rows.shape, restore(rows).shape) == ((0, 4), (2, 0, 4))

@@ -122,3 +122,8 @@ def test_dropout_numbers_elements_apart_beyond_two_to_the_32():
     huge = Huge()
     high, low = mapped(body, mesh=make_mesh(i=4))(normal(4))
     assert (np.asarray(high).ravel().tolist(), set(np.asarray(low).ravel())) == ([0, 1, 2, 3], {5})
+
+
+def test_a_weight_of_zero_has_its_true_gradient():
+    gradient = jax.grad(nn.weighted_mean, 1)(np.float32([1, 5]), np.float32([1, 0]))
+    assert_close(gradient, np.float32([0, 4]))

@@ -277,3 +277,10 @@ def test_bad_input_is_refused_whatever_the_backend(backend, message):
     good = {"x": normal(2, 4), "gamma": normal(4), "beta": normal(4), "backend": backend}
     with pytest.raises((ValueError, TypeError), match=message):
         nn.layer_norm(**good | BAD[message])
+
+
+def test_an_explicit_axis_may_split_the_normalised_dimension_of_a_plain_array():
+    with jax.set_mesh(jax.make_mesh((8,), ("i",))):
+        x, dy = jax.device_put([normal(2, 8), normal(2, 8, seed=1)], P(None, "i"))
+        gradient = jax.jit(jax.grad(lambda gamma: (nn.rms_norm(x, gamma) * dy).sum()))(normal(8))
+    assert_within(gradient, in_float64(False, x, normal(8), 0, dy)[2], "float32")
