@@ -92,16 +92,14 @@ class Reduction:
         index = jnp.zeros((), int)
         for dim, at in zip(self.dims, _locate(data, self.dims, largest), strict=True):
             split = b._splits[dim]
-            index = index * (split.total() if split else data.shape[dim]) + (
-                b.offset(dim) + at
-            ).astype(index.dtype)
+            length = split.total() if split else data.shape[dim]
+            index = index * length + (b.offset(dim) + at).astype(index.dtype)
         if self.axes:  # A rank with no elements can only tie if all do, and then index 0 wins.
-            last, extremum = jnp.iinfo(index.dtype).max, jnp.max if largest else jnp.min
+            extremum = jnp.max if largest else jnp.min
             own = extremum(data, self.dims, keepdims=True), index
             values, indices = collectives.all_gather(own, self.axes, to="invarying")
-            index = jnp.where(
-                (values == extremum(values, 0)) | (values != values), indices, last
-            ).min(0)
+            wins = (values == extremum(values, 0)) | (values != values)
+            index = jnp.where(wins, indices, jnp.iinfo(index.dtype).max).min(0)
         return self._result(index)
 
     def _candidates(self, largest: bool) -> jax.Array:

@@ -25,26 +25,24 @@ def widen(case: Case) -> Array:
 
 def exchange(case: Case) -> Array:
     """Send each rank the terms of its piece, add them there in rank order, and gather."""
-    op = case.op
-
-    def scatter(pieces: Array) -> Array:
-        return _add(case, list(case.step(op.to("all_to_all", split=0, concat=0), pieces)))
-
-    if op.split is None:
-        return _scatter_and_gather(case, scatter)
-    return scatter(_meaning.cut(case.x, op.split, op.group_size, op.tiled))
+    to_owners = case.op.to("all_to_all", split=0, concat=0)
+    return _sum_by_pieces(case, lambda pieces: list(case.step(to_owners, pieces)))
 
 
 def swap(case: Case) -> Array:
-    """A sum within pairs, by one exchange. Addition commutes, so each starts with its own term."""
-    op = case.op
-    perm = tuple(send for a, b in op.rank_groups for send in ((a, b), (b, a)))
-    kept = sent = case.x
-    if op.split is not None:
-        pieces = _meaning.cut(case.x, op.split, 2, op.tiled)
-        own = is_source(op.replace(source=1), case.rank()).astype(np.int32)
-        kept, sent = pieces[own], pieces[1 - own]
-    return _add(case, [kept, case.step(op.to("ppermute", groups=None, perm=perm), sent)])
+    """`exchange` within pairs, where a rank's own term need not be copied.
+
+    Swapping everything would save the gather. But XLA may compute a rank's own term again, and
+    round it otherwise than what it sent, so the two ranks' totals would differ.
+    """
+    perm = tuple(send for a, b in case.op.rank_groups for send in ((a, b), (b, a)))
+    to_peer = case.op.to("ppermute", groups=None, perm=perm)
+
+    def terms(pieces: Array) -> list[Array]:
+        own = is_source(case.op.replace(source=1), case.rank()).astype(np.int32)
+        return [pieces[own], case.step(to_peer, pieces[1 - own])]
+
+    return _sum_by_pieces(case, terms)
 
 
 def gather_all(case: Case) -> Array:
@@ -95,6 +93,13 @@ def tree(case: Case) -> Array:
         return x
 
     return _dtypes.as_bits(send, case.x) if _dtypes.is_emulated(case.dtype) else send(case.x)
+
+
+def _sum_by_pieces(case: Case, terms_of_own_piece: Callable[[Array], list[Array]]) -> Array:
+    op = case.op
+    if op.split is None:
+        return _scatter_and_gather(case, lambda pieces: _add(case, terms_of_own_piece(pieces)))
+    return _add(case, terms_of_own_piece(_meaning.cut(case.x, op.split, op.group_size, op.tiled)))
 
 
 def _add(case: Case, terms: list[Array]) -> Array:

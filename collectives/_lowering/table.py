@@ -95,7 +95,7 @@ TABLE = (
         lambda c: c.cpu and c.target.partly_manual and _emulated(c),
         required=True,
     ),
-    # Gloo's ring makes two trips where a pair needs one, and its reduce-scatter copies the operand.
+    # Over Gloo, which copies the operand of a reduce-scatter first: 1.1 to 1.4 times in f32.
     Row(strategies.swap, SUMS, lambda c: _over_sockets(c) and _pairs(c)),
     Row(strategies.exchange, ("reduce_scatter",), lambda c: _over_sockets(c) and c.divisible),
     # XLA:CPU sends bf16 as f32: 1.7 to 2.5 times between two ranks.

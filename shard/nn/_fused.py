@@ -36,8 +36,8 @@ def unfuse(
     Example:
         >>> columns = jax.NamedSharding(jax.make_mesh((2,), ("tp",)), jax.P(None, "tp"))
         >>> gate, up = unfuse(shard.put(np.arange(6)[None], columns), 2)
-        >>> print(np.asarray(gate), np.asarray(up), up.splits)
-        [[0 1 2]] [[3 4 5]] {1: Sizes(sizes=(2, 1))}
+        >>> print(np.asarray(up)[0], up.splits)
+        [3 4 5] {1: Sizes(sizes=(2, 1))}
     """
     if isinstance(w, Array):
         parts = tuple(parts) if isinstance(parts, Sequence) else parts

@@ -229,7 +229,7 @@ def _words(template: Any) -> list[str]:
     return template.split() if isinstance(template, str) else []
 
 
-def _array(rng: np.random.Generator, lengths: dict[str, int], template: Any) -> np.ndarray:
+def _array(rng: np.random.Generator, lengths: dict[str, int], template: Any) -> Any:
     if isinstance(template, str):
         shape = [lengths[word] if word in lengths else int(word) for word in template.split()]
         return rng.standard_normal(shape).astype(np.float32)

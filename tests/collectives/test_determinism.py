@@ -139,3 +139,12 @@ def test_a_vmap_over_a_dimension_that_an_explicit_axis_splits():
     with jax.set_mesh(jax.make_mesh((8,), ("i",))):
         f = jax.jit(jax.vmap(lambda v: collectives.psum(v, "v"), axis_name="v"))
         assert_same_bits(f(jax.device_put(x, jax.P("i"))), reference.psum(x))
+
+
+@pytest.mark.usefixtures("_either_lowering")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_term_is_rounded_before_it_is_added(dtype):
+    x, y = normal(2, 2, 999)
+    for maps in ("mesh:x", "vmap:x"):
+        f = Context(maps, {"x": 2}).map(lambda x, y: collectives.psum((x * y).astype(dtype), "x"))
+        assert_same_bits(f(x, y), reference.psum((x * y).astype(dtype)))
