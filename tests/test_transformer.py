@@ -72,3 +72,17 @@ def test_bad_flags_are_refused(tmp_path, capsys, flags):
     with pytest.raises(SystemExit):
         main([*write(tmp_path, gpt2, np.float32), *flags.split()])
     assert flags.split()[0].rstrip("=") in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is not JSON"),
+        ('{"model_type": "bert"}', "plain gpt2 or llama"),
+        ('{"model_type": "gpt2", "n_head": "3"}', "n_head='3'"),
+    ],
+)
+def test_a_bad_configuration_is_refused(tmp_path, text, message):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(ValueError, match=f"config.json.*{message}"):
+        checkpoints.read_config(tmp_path / "config.json")

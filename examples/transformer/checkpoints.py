@@ -11,6 +11,11 @@ from safetensors import safe_open
 from tokenizers import Tokenizer
 
 FILES = "config.json", "tokenizer.json", "model.safetensors"
+#: What the configuration of each family must give.
+SETTINGS = {
+    "gpt2": {"n_head": int, "n_layer": int, "layer_norm_epsilon": float},
+    "llama": {"num_attention_heads": int, "num_hidden_layers": int, "rms_norm_eps": float},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,17 +62,27 @@ def load(name: str) -> Checkpoint:
     for key in list(file.keys()):
         part = file.get_slice(key)
         tensors[key.removeprefix("transformer.")] = Tensor(part, tuple(part.get_shape()))
-    settings = json.loads(config.read_bytes())
-    kind = settings.get("model_type")
-    if (
-        kind not in ("gpt2", "llama")
-        or settings.get("rope_scaling")
-        or settings.get("attention_bias")
-    ):
-        raise ValueError(f"this is a {kind} model, and not a plain gpt2 or llama")
+    settings = read_config(config)
     return Checkpoint(
         settings, tensors, Tokenizer.from_str(tokenizer.read_text("utf-8-sig")).compile()
     )
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    rope = config.get("rope_parameters") or {}
+    scaled = config.get("rope_scaling") or rope.get("rope_type", "default") != "default"
+    if config.get("model_type") not in SETTINGS or scaled or config.get("attention_bias"):
+        raise ValueError(f"{path} is not that of a plain gpt2 or llama model")
+    for name, kind in SETTINGS[config["model_type"]].items():
+        if not isinstance(config.get(name), kind) or not 0 < config[name] < np.inf:
+            raise ValueError(
+                f"{path} has {name}={config.get(name)!r}, not a positive {kind.__name__}"
+            )
+    return config | rope
 
 
 def falcon_shaped(head_dim: int = 64) -> Checkpoint:

@@ -87,14 +87,13 @@ class Run:
 
     def gradients(self, fill: float, cotangents: list[Any], placements: list[Placement]) -> Any:
         """A replicated result counts once, and a block's cotangent has its padding filled too."""
-        stacked = []
-        for ct, place, (own, _) in zip(cotangents, placements, self._results, strict=True):
-            beyond = np.where(place.index < 0, fill * any(own), 0)
-            stacked.append(
-                ct
-                if ct is None
-                else np.where(place.owned, place.spread(ct), beyond).astype(ct.dtype)
-            )
+
+        def stack(ct: np.ndarray, place: Placement, splits: Any) -> np.ndarray:
+            beyond = np.where(place.index < 0, fill if any(splits) else 0, 0)
+            return np.where(place.owned, place.spread(ct), beyond).astype(ct.dtype)
+
+        each = zip(cotangents, placements, self._results, strict=True)
+        stacked = [ct if ct is None else stack(ct, place, own) for ct, place, (own, _) in each]
         return jax.device_get(self._gradients(np.float32(fill), self._args, stacked))
 
     def placement(self, which: int, stored: tuple[int, ...], shape: tuple[int, ...]) -> Any:
@@ -135,11 +134,10 @@ class Run:
 
         results = self._program.f(*jax.tree.map(poison, args, is_leaf=_is_block))
         leaves, self.tree = jax.tree.flatten(results, _is_block)
-        caller, specs = "shard.testing.check", self._program.out_specs
+        caller = "shard.testing.check"
+        specs = _arguments.spread(caller, "out_specs", self._program.out_specs, results, _is_block)
         self._results, stacked = [], []
-        for x, spec in zip(
-            leaves, _arguments.spread(caller, "out_specs", specs, results, _is_block), strict=True
-        ):
+        for x, spec in zip(leaves, specs, strict=True):
             b = _padded.view(x)
             if any(b._splits):
                 _map.store_results(caller, x, self._mesh, spec)  # Refuses a spec that does not fit.
