@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from jax.sharding import NamedSharding
 from collectives import _compat, _dtypes
 from collectives._description import Collective, Mesh, Needs
 from collectives._primitives import PRIMITIVES
-from collectives.nccl import _lax
+from collectives.nccl import _lax, _partitioner
 from collectives.nccl._call import Site
 
 #: These run their one jaxpr once, on their own operands.
@@ -29,10 +28,6 @@ _OPAQUE = (
     "pure_callback",
     "io_callback",
 )
-#: Outside a `shard_map`, these leave an array where it is.
-_IN_PLACE = ("copy", "convert_element_type", "stop_gradient", "name")
-#: The shape of a mesh, and the axes that split each dimension. Empty if nothing is split.
-Placement = tuple[Any, ...]
 
 
 class Unseen(NamedTuple):
@@ -61,7 +56,9 @@ def trace(f: Callable[..., Any], args: Sequence[Any]) -> tuple[list[Site], list[
     jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, used, instantiate=True)
     walk = _Walk()
     for var, x in zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arrays], strict=True):
-        walk.learn(var, None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None))
+        walk.watch.has(
+            var, None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+        )
     walk.jaxpr(jaxpr, _Scope())
     return walk.sites, [*dict.fromkeys(walk.unseen), *walk.partitioned()]
 
@@ -82,9 +79,7 @@ class _Walk:
     def __init__(self) -> None:
         self.sites: list[Site] = []
         self.unseen: list[Unseen] = []
-        self._specs: dict[Any, Placement] = {}
-        self._devices = 1
-        self._left_to_xla: list[Any] = []
+        self.watch = _partitioner.Watch()
 
     def jaxpr(self, jaxpr: Any, scope: _Scope) -> None:
         jaxpr, readers = getattr(jaxpr, "jaxpr", jaxpr), collections.defaultdict(list)
@@ -100,26 +95,20 @@ class _Walk:
             elif name in _CALLS:
                 self._call(eqn, scope)
             else:
-                (self._local if scope.mesh else self._global)(eqn, scope, readers)
+                if scope.mesh:
+                    self._local(eqn, scope, readers)
+                else:
+                    self.watch.sees(eqn)
                 for body, inner in _bodies(eqn, scope):
                     self._body(eqn, body, inner)
 
-    def learn(self, var: Any, sharding: Any, eqn: Any = None) -> None:
-        """`var` has this sharding. Given `eqn`, that is what it asks for."""
-        if isinstance(sharding, NamedSharding) and _is_var(var):
-            self._devices = max(self._devices, sharding.mesh.size)
-            if not eqn:
-                self._specs[var] = _placement(sharding)
-            elif self._specs.get(var, ()) not in ((), _placement(sharding)):
-                self._left_to_xla.append(eqn)
-
     def partitioned(self) -> list[Unseen]:
-        if self._devices == 1 or not self._left_to_xla:
+        if not (suspects := self.watch.suspects):
             return []
-        names = list(dict.fromkeys(eqn.primitive.name for eqn in self._left_to_xla))
+        names = list(dict.fromkeys(eqn.primitive.name for eqn in suspects))
         listed = ", ".join(names[:6]) + f" and {len(names) - 6} more" * (len(names) > 6)
         reason = f"XLA's partitioner may add communication outside shard_map, for: {listed}."
-        return [Unseen(_source(self._left_to_xla[0]), reason)]
+        return [Unseen(_source(suspects[0]), reason)]
 
     def _shard_map(self, eqn: Any, scope: _Scope) -> None:
         mesh, params = eqn.params["mesh"], eqn.params
@@ -135,22 +124,16 @@ class _Walk:
             )
         if not scope.mesh:
             for var, spec in zip(eqn.invars, params["in_specs"], strict=True):
-                self.learn(var, NamedSharding(mesh, spec), eqn)
+                self.watch.wants(eqn, var, NamedSharding(mesh, spec))
             for var, spec in zip(eqn.outvars, params["out_specs"], strict=True):
-                self.learn(var, NamedSharding(mesh, spec))
+                self.watch.has(var, NamedSharding(mesh, spec))
         self.jaxpr(params["jaxpr"], dataclasses.replace(scope, mesh=tuple(mesh.shape.items())))
 
     def _call(self, eqn: Any, scope: _Scope) -> None:
         (body,) = core.jaxprs_in_params(eqn.params)
-        self._pass(eqn, eqn.invars, body.invars, eqn.params.get("in_shardings"))
+        self.watch.hands_on(eqn, eqn.invars, body.invars, eqn.params.get("in_shardings"))
         self.jaxpr(body, scope)
-        self._pass(eqn, body.outvars, eqn.outvars, eqn.params.get("out_shardings"))
-
-    def _pass(self, eqn: Any, olds: Any, news: Any, shardings: Any = None) -> None:
-        for old, new, sharding in zip(olds, news, shardings or [None] * len(news), strict=False):
-            self._specs[new] = self._specs.get(old, ()) if _is_var(old) else ()
-            self.learn(old, sharding, eqn)
-            self.learn(new, sharding)
+        self.watch.hands_on(eqn, body.outvars, eqn.outvars, eqn.params.get("out_shardings"))
 
     def _body(self, eqn: Any, body: Any, scope: _Scope) -> None:
         before = len(self.sites)
@@ -161,21 +144,6 @@ class _Walk:
                 f"{eqn.primitive.name}: only run time tells {what}. Totals count each part once."
             )
             self._report(eqn, reason)
-
-    def _global(self, eqn: Any, *_: Any) -> None:
-        typed = (
-            var.aval.sharding.mesh.size for var in eqn.outvars if hasattr(var.aval, "sharding")
-        )
-        self._devices = max([self._devices, *typed])
-        sharding = eqn.params.get("sharding", eqn.params.get("dst_sharding"))
-        if eqn.primitive.name == "reshard" and not sharding.mesh.explicit_axes:
-            sharding = None  # On Auto axes it changes only the type.
-        if eqn.primitive.name in ("sharding_constraint", "reshard"):
-            self._pass(eqn, eqn.invars, eqn.outvars, [sharding])
-        elif eqn.primitive.name in _IN_PLACE or getattr(eqn.primitive, "is_local", _never)(eqn):
-            self._pass(eqn, eqn.invars, eqn.outvars)
-        elif any(math.prod(getattr(var.aval, "shape", ())) > 1 for var in eqn.invars):
-            self._left_to_xla.append(eqn)
 
     def _local(self, eqn: Any, scope: _Scope, readers: Any) -> None:
         name, op = eqn.primitive.name, eqn.params.get("op")
@@ -239,20 +207,9 @@ def _with_root(op: Collective, readers: list[Any]) -> Collective:
     return op.replace(needs=Needs(root=int(root)))
 
 
-def _placement(sharding: NamedSharding) -> Placement:
-    entries = [e if isinstance(e, tuple) else (e,) * (e is not None) for e in sharding.spec]
-    while entries and not entries[-1]:
-        entries.pop()
-    return (tuple(sharding.mesh.shape.items()), *entries) if entries else ()
-
-
 def _source(eqn: Any) -> str:
     return source_info_util.summarize(eqn.source_info)
 
 
 def _is_var(x: Any) -> bool:
     return isinstance(x, core.Var)
-
-
-def _never(_: Any) -> bool:
-    return False

@@ -1,16 +1,13 @@
-"""Which backend computes the norms, and the one that leaves it to XLA."""
+"""Which backend computes the norms."""
 
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
-from jax import Array, lax
 
 from shard._partition import integer
-from shard.nn._norm_math import Pass, Tile
 
 _VARIABLE = "SHARD_NORM_PALLAS"
 
@@ -72,37 +69,3 @@ def _from_environment() -> str:
             "Set it to 1, true or on; or to 0, false or off; or unset it."
         )
     return "pallas" if value.lower() in ("1", "true", "on") else "xla"
-
-
-def run(backend: Literal["xla"] | Pallas, passes: Sequence[Pass], tile: Tile) -> list[Array]:
-    if isinstance(backend, Pallas) and tile.elements["x"].size:
-        return _with_kernel(backend, tuple(passes), tile)
-    return _with_xla(passes, tile)
-
-
-def _with_xla(passes: Sequence[Pass], tile: Tile) -> list[Array]:
-    """XLA:CPU makes one sweep of each pass. If two share a subexpression it stores that, at the
-    size of the array, so a barrier hides from each backward pass that it has the same tile."""
-    results = []
-    for f, gives, dtype in passes:
-        tile = lax.optimization_barrier(tile) if "u" in tile.elements else tile
-        result = f(tile)
-        if gives == "columns":
-            result = result.sum(range(result.ndim - 1))
-        results.append(result.astype(dtype or tile.dtype))
-    return results
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _with_kernel(settings: Pallas, passes: tuple[Pass, ...], tile: Tile) -> list[Array]:
-    from shard.nn import _kernel  # Pallas takes a while to import.
-
-    return _kernel.run(passes, tile, **dataclasses.asdict(settings))
-
-
-@_with_kernel.defjvp
-def _kernel_jvp(settings: Pallas, passes: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    """First derivatives have kernels of their own. This serves the statistics, and higher ones."""
-    _, derivatives = jax.jvp(functools.partial(_with_xla, passes), primals, tangents)
-    return _with_kernel(settings, passes, *primals), derivatives

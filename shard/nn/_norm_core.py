@@ -11,8 +11,8 @@ from jax import Array, lax
 import collectives
 from collectives import _compat, _options
 from shard._split import AnySplit, Axes, Split
-from shard.nn import _backend
 from shard.nn import _norm_math as formulas
+from shard.nn import _passes
 from shard.nn._norm_math import Pass, Tile
 from shard.nn._transpose import transposed_by
 
@@ -59,12 +59,12 @@ def with_global_statistics(job: Job, tile: Tile, split: AnySplit) -> Tile:
 
 def by_row(backend: Any, f: Any, names: tuple[str, ...], tile: Tile) -> dict[str, Array]:
     passes = [_entry(f, name) for name in names]
-    return dict(zip(names, _backend.run(backend, passes, tile), strict=True))
+    return dict(zip(names, _passes.run(backend, passes, tile), strict=True))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def normalise(job: Job, tile: Tile) -> Array:
-    return _backend.run(job.backend, [Pass(formulas.output, "elements", job.dtype)], tile)[0]
+    return _passes.run(job.backend, [Pass(formulas.output, "elements", job.dtype)], tile)[0]
 
 
 @normalise.defjvp
@@ -89,7 +89,7 @@ def _backward(job: Job, tile: Tile, cotangent: Array) -> list[Array]:
     tile = _with_global_means(job, tile.adding(elements={"u": cotangent}), sums)
     passes = [Pass(formulas.project, "elements", tile.elements["x"].dtype)]
     passes += [Pass(terms, "columns") for terms in (formulas.gamma_terms, formulas.beta_terms)]
-    return _backend.run(job.backend, passes[: 1 + len(_parameters(tile))], tile)
+    return _passes.run(job.backend, passes[: 1 + len(_parameters(tile))], tile)
 
 
 def _with_global_means(job: Job, tile: Tile, sums: Any) -> Tile:

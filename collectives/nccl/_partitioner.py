@@ -1,0 +1,72 @@
+"""Notice where XLA's partitioner may communicate: outside `shard_map`, where a plan cannot see.
+
+This errs on the side of reporting. Only an array that is handed on as it lies is taken to be free.
+"""
+
+import math
+from typing import Any
+
+from jax.extend import core
+from jax.sharding import NamedSharding
+
+#: These leave an array where it is.
+_IN_PLACE = ("copy", "convert_element_type", "stop_gradient", "name")
+#: The shape of a mesh, and the axes that split each dimension. Empty if nothing is split.
+Placement = tuple[Any, ...]
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._placements: dict[Any, Placement] = {}
+        self._devices = 1
+        self._suspects: list[Any] = []
+
+    @property
+    def suspects(self) -> list[Any]:
+        """The equations for which XLA may communicate."""
+        return self._suspects if self._devices > 1 else []
+
+    def has(self, var: Any, sharding: Any) -> None:
+        if self._is_known(var, sharding):
+            self._placements[var] = _placement(sharding)
+
+    def wants(self, eqn: Any, var: Any, sharding: Any) -> None:
+        if self._is_known(var, sharding):
+            held = self._placements.get(var, ())
+            self._suspects += [eqn] * (held not in ((), _placement(sharding)))
+
+    def hands_on(self, eqn: Any, olds: Any, news: Any, shardings: Any = None) -> None:
+        """Each of `news` is one of `olds`, which `eqn` may want with a sharding."""
+        for old, new, sharding in zip(olds, news, shardings or [None] * len(news), strict=False):
+            self._placements[new] = (
+                self._placements.get(old, ()) if isinstance(old, core.Var) else ()
+            )
+            self.wants(eqn, old, sharding)
+            self.has(new, sharding)
+
+    def sees(self, eqn: Any) -> None:
+        """Any equation but a call or a `shard_map`."""
+        name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
+        sizes = [aval.sharding.mesh.size for aval in avals if hasattr(aval, "sharding")]
+        self._devices = max([self._devices, *sizes])
+        if name == "sharding_constraint":
+            self.hands_on(eqn, eqn.invars, eqn.outvars, [eqn.params["sharding"]])
+        elif name == "reshard":  # On Auto axes, this changes only the type.
+            wanted = eqn.params["dst_sharding"]
+            self.hands_on(eqn, eqn.invars, eqn.outvars, wanted.mesh.explicit_axes and [wanted])
+        elif name in _IN_PLACE or getattr(eqn.primitive, "is_local", lambda _: False)(eqn):
+            self.hands_on(eqn, eqn.invars, eqn.outvars)
+        elif any(math.prod(getattr(var.aval, "shape", ())) > 1 for var in eqn.invars):
+            self._suspects.append(eqn)
+
+    def _is_known(self, var: Any, sharding: Any) -> bool:
+        if isinstance(sharding, NamedSharding):
+            self._devices = max(self._devices, sharding.mesh.size)
+        return isinstance(sharding, NamedSharding) and isinstance(var, core.Var)
+
+
+def _placement(sharding: NamedSharding) -> Placement:
+    entries = [e if isinstance(e, tuple) else (e,) * (e is not None) for e in sharding.spec]
+    while entries and not entries[-1]:
+        entries.pop()
+    return (tuple(sharding.mesh.shape.items()), *entries) if entries else ()
