@@ -146,23 +146,17 @@ class _Walk:
             self._report(eqn, reason)
 
     def _local(self, eqn: Any, scope: _Scope, readers: Any) -> None:
-        name, op = eqn.primitive.name, eqn.params.get("op")
-        if name.startswith(_lax.SILENT):
+        name = eqn.primitive.name
+        ours = eqn.primitive is PRIMITIVES.get(name)
+        if name.startswith(_lax.SILENT) or not (ours or _uses_an_axis(eqn, scope.mesh)):
             return
-        if eqn.primitive is not PRIMITIVES.get(name):
-            has_bodies = any(True for _ in core.jaxprs_in_params(eqn.params))
-            if not _lax.named_axes(eqn, scope.mesh):
-                if has_bodies or not _compat.has_axis_effects(eqn.effects):
-                    return
-                op = None
-            else:
-                op = _lax.describe(eqn, scope.mesh)
-            if op is None:
-                self._report(eqn, f"{name} is a collective that the plan does not know.")
-                return
-            name = f"lax.{name}"
+        op = eqn.params["op"] if ours else _lax.describe(eqn, scope.mesh)
+        if op is None:
+            self._report(eqn, f"{name} is a collective that the plan does not know.")
+            return
         for operand, result in zip(eqn.invars, eqn.outvars, strict=True):
-            self._add(name, _with_root(op, readers[result]), operand.aval, eqn, scope)
+            called = name if ours else f"lax.{name}"
+            self._add(called, _with_root(op, readers[result]), operand.aval, eqn, scope)
 
     def _add(self, name: str, op: Collective, aval: Any, eqn: Any, scope: _Scope) -> None:
         op = op.for_ndim(aval.ndim)
@@ -176,6 +170,14 @@ class _Walk:
 
     def _report(self, eqn: Any, reason: str) -> None:
         self.unseen.append(Unseen(_source(eqn), reason))
+
+
+def _uses_an_axis(eqn: Any, mesh: Mesh) -> bool:
+    """Itself, and not through a jaxpr that it holds."""
+    has_bodies = any(True for _ in core.jaxprs_in_params(eqn.params))
+    return bool(_lax.named_axes(eqn, mesh)) or (
+        _compat.has_axis_effects(eqn.effects) and not has_bodies
+    )
 
 
 def _bodies(eqn: Any, scope: _Scope) -> Iterator[tuple[Any, _Scope]]:

@@ -22,13 +22,17 @@ def _with_xla(passes: Sequence[Pass], tile: Tile) -> list[Array]:
     """XLA:CPU makes one sweep of each pass. If two share a subexpression it stores that, at the
     size of the array, so a barrier hides from each backward pass that it has the same tile."""
     results = []
-    for f, gives, dtype in passes:
+    for each in passes:
         tile = lax.optimization_barrier(tile) if "u" in tile.elements else tile
-        result = f(tile)
-        if gives == "columns":
-            result = result.sum(range(result.ndim - 1))
-        results.append(result.astype(dtype or tile.dtype))
+        results.append(_on_whole(each, tile))
     return results
+
+
+def _on_whole(each: Pass, tile: Tile) -> Array:
+    result = each.f(tile)
+    if each.gives == "columns":
+        result = result.sum(range(result.ndim - 1))
+    return result.astype(each.dtype or tile.dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -42,5 +46,7 @@ def _with_kernel(settings: Pallas, passes: tuple[Pass, ...], tile: Tile) -> list
 @_with_kernel.defjvp
 def _kernel_jvp(settings: Pallas, passes: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
     """First derivatives have kernels of their own. This serves the statistics, and higher ones."""
-    _, derivatives = jax.jvp(functools.partial(_with_xla, passes), primals, tangents)
+    _, derivatives = jax.jvp(
+        lambda tile: [_on_whole(each, tile) for each in passes], primals, tangents
+    )
     return _with_kernel(settings, passes, *primals), derivatives

@@ -88,7 +88,7 @@ def test_many_ranks_under_vmap():
 
 @pytest.mark.parametrize("groups", [None, [[5, 0, 3], [2, 4, 1]]], ids=["all", "groups"])
 @pytest.mark.parametrize(
-    "where", [*ORDERED_FROM_OUTSIDE, "shard_map_unchecked", "vmap_then_mesh", "two_vmaps"]
+    "where", [*ORDERED_FROM_OUTSIDE, "shard_map_unchecked", "vmap_then_mesh_unchecked", "two_vmaps"]
 )
 def test_gradients_inside_and_outside(where, groups):
     context = CONTEXTS[where]

@@ -89,7 +89,7 @@ def test_reshard_sends_only_the_rows_that_change_hands():
     sent = [move for move in moves if move.source != move.target]
     assert sum(move.extent[0] for move in sent) == np.count_nonzero(owners[0] != owners[1])
     assert len(_transfer._rounds(sent)) == 1
-    lowered = shard.jit(lambda x: x, out_shardings=rows(), splits={0: shard.Balanced()}).lower(b)
+    lowered = jax.jit(lambda x: _repartition.repartition(x, a._layout, b._layout)).lower(a.padded)
     assert set(communication(lowered)) == {"collective-permute"}
 
 

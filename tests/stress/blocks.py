@@ -209,15 +209,24 @@ def run(data):
     args = (np.int32(4 * x), np.int32(2)) if dtype == "int32" else (x, w)
     actual = jax.tree.leaves(with_gradients(outside(f))(*args))
     reference = with_gradients(outside(whole))
-    expected = jax.tree.leaves(reference(*args))
-    nudged = (
-        expected
-        if dtype == "int32"
-        else jax.tree.leaves(reference(x * (1 + 1e-6 * normal(*x.shape, seed=1)), w))
+    try:
+        compare(actual, reference, *args)
+    except AssertionError:
+        # Compiled, the gradient of `jnp.max` can itself be wrong: XLA may compute its operand
+        # twice, and round it differently. Op by op it cannot, but that is slow.
+        with jax.disable_jit():
+            compare(actual, reference, *args)
+
+
+def compare(actual, reference, x, w):
+    exact = x.dtype == np.int32
+    expected = jax.tree.leaves(reference(x, w))
+    nudged = jax.tree.leaves(
+        reference(x if exact else x * (1 + 1e-6 * normal(*x.shape, seed=1)), w)
     )
     # A gradient by `w` adds up terms as large as the results, which may cancel.
     scale = max(1, *(abs(want).max() for want in expected))
     for got, want, other in zip(actual, expected, nudged, strict=True):
         assume(np.isfinite(want).all() and abs(want - other).max() <= 1e-4 * scale)
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
-        np.testing.assert_allclose(got, want, 0, 0 if dtype == "int32" else 2e-4 * scale)
+        np.testing.assert_allclose(got, want, 0, 0 if exact else 2e-4 * scale)

@@ -53,12 +53,9 @@ class Even:
         shape, dtype = (self.mesh.size, *self.call.shape), jnp.dtype(self.dtype)
         if not self.reduces:
             return random_bits(shape, dtype.name)
-        x = (
-            np.round(4 * normal(*shape))
-            if dtype.kind in "iub" or "int" in dtype.name
-            else normal(*shape) ** 3
-        )
-        if self.call.name in ("pmax", "pmin") and jnp.issubdtype(dtype, jnp.inexact):
+        inexact = jnp.issubdtype(dtype, jnp.inexact)
+        x = normal(*shape) ** 3 if inexact else (4 * normal(*shape)).astype(np.int32)
+        if self.call.name in ("pmax", "pmin") and inexact:
             x.flat[-1] = np.nan
         return (x + 1j * normal(*shape, seed=1) if dtype.kind == "c" else x).astype(dtype)
 
