@@ -18,6 +18,10 @@ class Target:
     #: How many the job has. `None` in an export, which may run anywhere.
     processes: int | None = None
 
+    @property
+    def over_sockets(self) -> bool:
+        return self.platform == "cpu" and (self.processes or 1) > 1
+
 
 @dataclasses.dataclass(frozen=True)
 class Case:

@@ -14,22 +14,25 @@ from collectives._lowering.case import Target
 SMALL = 64 * 1024
 #: The most bytes in one bucket, which bounds the extra memory.
 BUCKET = 4 * 1024 * 1024
+#: The same between processes, where a collective costs as much as copying megabytes.
+OVER_SOCKETS = 8 * 1024 * 1024, 32 * 1024 * 1024
 
 
 def buckets(op: Collective, xs: Sequence[Array], target: Target) -> list[Hashable]:
     """A key for each operand. Those with equal keys travel together."""
     # XLA merges collectives by itself on GPU and TPU.
     packs = target.platform == "cpu" and not target.partly_manual and op.options.lowering == "auto"
+    small, bucket = OVER_SOCKETS if target.over_sockets else (SMALL, BUCKET)
     keys: list[Hashable] = []
     filling: dict[Any, tuple[int, int]] = {}
     for position, x in enumerate(xs):
         nbytes = x.size * x.dtype.itemsize
         plain = not (_dtypes.is_key(x.dtype) or _dtypes.is_sub_byte(x.dtype))
-        if not (packs and plain and 0 < nbytes <= SMALL):
+        if not (packs and plain and 0 < nbytes <= small):
             keys.append(position)
             continue
         key, used = filling.get(x.dtype, (position, 0))
-        if used + nbytes > BUCKET:
+        if used + nbytes > bucket:
             key, used = position, 0
         filling[x.dtype] = key, used + nbytes
         keys.append(key)

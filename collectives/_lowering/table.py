@@ -48,7 +48,7 @@ def _pairs(case: Case) -> bool:
 
 
 def _over_sockets(case: Case) -> bool:
-    return case.cpu and (case.target.processes or 1) > 1
+    return case.target.over_sockets
 
 
 def _natively_ordered(case: Case) -> bool:
@@ -95,7 +95,7 @@ TABLE = (
         lambda c: c.cpu and c.target.partly_manual and _emulated(c),
         required=True,
     ),
-    # Over Gloo, which copies the operand of a reduce-scatter first: 1.1 to 1.4 times in f32.
+    # Over Gloo, which copies the operand of a reduce-scatter first: 1.0 to 1.4 times in f32.
     Row(strategies.swap, SUMS, lambda c: _over_sockets(c) and _pairs(c)),
     Row(strategies.exchange, ("reduce_scatter",), lambda c: _over_sockets(c) and c.divisible),
     # XLA:CPU sends bf16 as f32: 1.7 to 2.5 times between two ranks.
