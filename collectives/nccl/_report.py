@@ -114,4 +114,4 @@ def _few(items: Any, most: int = 8) -> str:
 
 
 def _short(source: str) -> str:
-    return ":".join(os.path.basename(source).split(":")[:2]) or "an unknown line"
+    return ":".join(os.path.basename(source).split(":")[:2])

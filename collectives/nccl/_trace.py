@@ -210,7 +210,7 @@ def _with_root(op: Collective, readers: list[Any]) -> Collective:
 
 
 def _source(eqn: Any) -> str:
-    return source_info_util.summarize(eqn.source_info)
+    return source_info_util.summarize(eqn.source_info) or "an unknown line"
 
 
 def _is_var(x: Any) -> bool:
