@@ -31,7 +31,7 @@ def jit(
     """`jax.jit` for arrays of any size. `f` sees them at their true shapes, and runs unchanged.
 
     Split results are `shard.Array`s. Other results, and all results under an outer trace, are
-    plain JAX arrays. The returned function has a `lower` method.
+    plain JAX arrays. The returned function has a `lower` method, whose shapes include the padding.
 
     Args:
         in_shardings: A pytree prefix of the positional arguments that are not static. An argument

@@ -9,10 +9,11 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from collectives._compat import is_tracing
-from shard import _boundary, _crossing, _layout, _put, _split
+from shard import _boundary, _crossing, _flat, _layout, _put, _split
 from shard._arguments import Signature
 from shard._array import Array
-from shard._boundary import Stored, Whole, is_placed
+from shard._boundary import Whole
+from shard._flat import Flat
 from shard._layout import AnyMesh, Layout
 
 #: From the structure of `(args, kwargs)` and its leaves' signatures, to the leaves' layouts.
@@ -36,28 +37,33 @@ class Program:
         mesh: Callable[[], AnyMesh | None],
         **jit_options: Any,
     ) -> None:
-        def staged(stored: bool) -> Any:
-            @functools.wraps(f, updated=())
-            def traced(*args: Any, **kwargs: Any) -> Any:
-                meshes = [layout.mesh for layout in _boundary.layouts_in((args, kwargs))]
-                chosen = mesh() or next(iter(meshes), None)
-                return _crossing.without_round_trips(
-                    lambda: _boundary.run(
-                        chosen, lambda a: body(*a[0], **a[1]), (args, kwargs), stored=stored
-                    )
+        def staged(args: Any, kwargs: Any, stored: bool) -> Any:
+            meshes = [layout.mesh for layout in _boundary.layouts_in((args, kwargs))]
+            chosen = mesh() or next(iter(meshes), None)
+            return _crossing.without_round_trips(
+                lambda: _boundary.run(
+                    chosen, lambda a: body(*a[0], **a[1]), (args, kwargs), stored=stored
                 )
+            )
 
-            return traced
+        @functools.wraps(f, updated=())
+        def outermost(*args: Any, **kwargs: Any) -> Flat:
+            args, kwargs = _flat.unpack((args, kwargs))
+            return Flat.of(staged(args, kwargs, stored=True))
+
+        @functools.wraps(f, updated=())
+        def inline(*args: Any, **kwargs: Any) -> Any:
+            return staged(args, kwargs, stored=False)
 
         def checked_plan(tree: Any, signatures: Sequence[Signature], own: AnyMesh | None) -> Any:
             layouts = plan(tree, signatures)
             _check_one_mesh([own, *(layout.mesh for layout in layouts if layout)])
-            return layouts
+            return layouts, _flat.packer(tree, layouts)
 
         functools.update_wrapper(self, f, updated=())
         self._mesh, self._plan = mesh, functools.lru_cache(maxsize=256)(checked_plan)
-        self._outermost = jax.jit(staged(stored=True), **jit_options)
-        self._nested = jax.jit(inline := staged(stored=False), **jit_options)
+        self._outermost = jax.jit(outermost, **jit_options)
+        self._nested = jax.jit(inline, **jit_options)
         # Within another program, go inline, so that crossings cancel against the caller's.
         self._inner = self._nested if jit_options else inline
 
@@ -67,14 +73,16 @@ class Program:
                 return self(*args, **kwargs)
         if not is_tracing():
             return self._run(self._outermost, *args, **kwargs)
-        args, kwargs = self._admit(args, kwargs, True)
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        layouts, _ = self._plan.__wrapped__(tree, tuple(map(_put.signature, leaves)), self._mesh())
+        args, kwargs = jax.tree.unflatten(tree, map(_traced, leaves, layouts))
         return (self._inner if _split.is_inheriting() else self._nested)(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> "_Stage":
-        args, kwargs = self._admit(args, kwargs, False)
+        args, kwargs = self._admit(args, kwargs)
         return _Stage(self._outermost.lower(*args, **kwargs), self._run)
 
     def _on_storage(self, *args: Any) -> tuple[Callable[..., Any], Any] | None:
@@ -84,43 +92,41 @@ class Program:
         """
         leaves, tree = jax.tree.flatten((args, {}))
         signatures = tuple(map(_put.signature, leaves))
-        layouts = self._plan(tree, signatures, self._mesh())
+        layouts, pack = self._plan(tree, signatures, self._mesh())
         for at, (x, old, new) in enumerate(zip(leaves, signatures, layouts, strict=True)):
             if isinstance(old, Layout) and old.axes and old.splits != new.splits:
                 return None
             if new:
                 dtype = x.dtype if type(x) is Array else jax.typeof(x).dtype
-                leaves[at] = _put.store(jax.ShapeDtypeStruct(new.shape, dtype), new)
-        return self._outermost, jax.tree.unflatten(tree, leaves)[0]
+                leaves[at] = _put.store(jax.ShapeDtypeStruct(new.shape, dtype), new).data
+        return self._outermost, pack(leaves)[0]
 
-    def _admit(self, args: Any, kwargs: Any, tracing: bool) -> Any:
+    def _admit(self, args: Any, kwargs: Any) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs))
-        signatures = tuple(x._layout if type(x) is Array else _put.signature(x) for x in leaves)
-        layouts = (self._plan.__wrapped__ if tracing else self._plan)(
-            tree, signatures, self._mesh()
-        )
-        leaves = [
-            Stored(x._data, layout)
-            if type(x) is Array and x._layout is layout
-            else _admit(x, layout, tracing)
+        signatures = [x._layout if type(x) is Array else _put.signature(x) for x in leaves]
+        layouts, pack = self._plan(tree, tuple(signatures), self._mesh())
+        data = [
+            x._data if type(x) is Array and x._layout is layout else _storage(x, layout)
             for x, layout in zip(leaves, layouts, strict=True)
         ]
-        return jax.tree.unflatten(tree, leaves)
+        return pack(data)
 
     def _run(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = self._admit(args, kwargs, False)
-        leaves, tree = jax.tree.flatten(compiled(*args, **kwargs), is_placed)
-        return jax.tree.unflatten(tree, map(_publish, leaves))
+        args, kwargs = self._admit(args, kwargs)
+        return compiled(*args, **kwargs).rebuild(_publish)
 
 
 class _Stage:
-    """A `jax.stages.Lowered` or `Compiled` that takes and returns `shard.Array`s."""
+    """A `jax.stages.Lowered` or `Compiled` that takes and returns `shard.Array`s.
+
+    Its shapes and shardings are those of the padded storage.
+    """
 
     def __init__(self, stage: Any, run: Callable[..., Any]) -> None:
         self._stage, self._run = stage, run
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._stage, name)
+        return _flat.unpack(getattr(self._stage, name), lambda storage, layout: storage)
 
     def compile(self, *args: Any, **kwargs: Any) -> "_Stage":
         return _Stage(self._stage.compile(*args, **kwargs), self._run)
@@ -139,17 +145,21 @@ def _check_one_mesh(meshes: Sequence[AnyMesh | None]) -> None:
         )
 
 
-def _admit(x: Any, layout: Layout | None, tracing: bool) -> Any:
+def _traced(x: Any, layout: Layout | None) -> Any:
     if layout is None:
         return x
-    if type(x) is not Array and (tracing or not (layout.axes or isinstance(x, jax.Array))):
-        return Whole(x, layout)
-    return _put.store(x, layout)
+    return _put.store(x, layout) if type(x) is Array else Whole(x, layout)
 
 
-def _publish(x: Any) -> Any:
-    if type(x) is Stored:
-        return Array(x.data, x.layout) if x.layout.axes else x.data
+def _storage(x: Any, layout: Layout | None) -> Any:
+    if layout is None or not (layout.axes or isinstance(x, Array | jax.Array)):
+        return x
+    return _put.store(x, layout).data
+
+
+def _publish(x: Any, layout: Layout | None) -> Any:
+    if layout is not None:
+        return Array(x, layout) if layout.axes else x
     if isinstance(x.sharding, NamedSharding) and not x.sharding.is_fully_replicated:
         return Array(x, _layout.of_even(x.sharding, x.shape))
     return x

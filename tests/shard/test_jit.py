@@ -97,6 +97,18 @@ def test_lower_from_shapes_and_call_the_compiled_function(mesh):
     assert_close(compiled(shard.put(x, on(mesh, "i"))), x - x.mean())
 
 
+def test_a_lowered_program_has_the_names_and_the_structure_of_its_function(mesh):
+    def step(params, *, extra):
+        return {"sum": params["w"] + extra[0]}, None
+
+    a = shard.put(normal(13), on(mesh, "i"))
+    lowered = shard.jit(step).lower({"w": a}, extra=[a])
+    text = lowered.as_text(debug_info=True)
+    assert all(f'"{name}"' in text for name in ("params['w']", "extra[0]", "result[0]['sum']"))
+    assert jax.tree.map(lambda x: x.shape, lowered.out_info) == ({"sum": (16,)}, None)
+    assert lowered.compile().output_shardings[0]["sum"].spec == P("i")
+
+
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 def test_shard_map_sees_the_same_partition_however_it_is_reached(mesh, rule):
     weigh = shard.shard_map(lambda b: b * b.length(0), mesh, P("i"), P("i"))
