@@ -14,7 +14,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.sharding import NamedSharding, PartitionSpec
 
-from collectives import _compat, _validate
+from collectives import _compat
 from collectives._description import KINDS, Collective, Needs
 
 K = TypeVar("K", bound=Hashable)
@@ -72,16 +72,20 @@ def by_key(
     return results
 
 
-def _impl(*xs: Any, op: Collective) -> Any:
-    # The map that binds an axis evaluates the collectives over it, so this one has outlived it.
-    raise NameError(
-        f"{op.kind}: found the unbound axis name {op.axes[0]!r}, after its map has returned.\n"
+def outlived(op: Collective, axis: Hashable) -> NameError:
+    """The map that binds an axis evaluates the collectives over it, so none should be left."""
+    return NameError(
+        f"{op.kind}: found the unbound axis name {axis!r}, after its map has returned.\n"
         "If this is the backward rule of a custom_vjp under vmap, differentiate inside the vmap."
     )
 
 
+def _impl(*xs: Any, op: Collective) -> Any:
+    raise outlived(op, op.axes[0])
+
+
 def _abstract_eval(*avals: Any, op: Collective) -> tuple[list[Any], set[Any]]:
-    _validate.axis_sizes(op.kind, op.axes)
+    # The axes need not be in scope: JAX replays and batches a `custom_jvp` rule after its `vmap`.
     if op.kind == "axis_index":
         sharding = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
         avals = (jax.core.ShapedArray((), np.int32, sharding=sharding),)

@@ -12,13 +12,16 @@ from collectives import _compat, _dtypes
 from collectives._description import Collective
 from collectives._lowering import packing, table
 from collectives._lowering.case import Case, Target
-from collectives._primitives import PRIMITIVES, by_key
+from collectives._primitives import PRIMITIVES, by_key, outlived
 
 
 def _rule(platform: str, ctx: Any, *args: Any, op: Collective) -> Any:
+    context = ctx.module_context.axis_context
+    for axis in op.axes:
+        if axis not in getattr(context, "manual_axes", ()):
+            raise outlived(op, axis)
     if op.kind == "pvary":
         return args
-    context = ctx.module_context.axis_context
     spread = [a for a, n in context.mesh.shape.items() if n > 1 and a not in context.manual_axes]
     processes = jax.process_count() if jax.distributed.is_initialized() else 1
     exported = ctx.module_context.lowering_parameters.for_export

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.extend import core
 
 import collectives as c
 from tests.collectives.contexts import Context
@@ -71,6 +72,13 @@ def test_a_collective_that_outlives_its_map_says_so():
     f.defvjp(lambda x: (x, None), lambda _, ct: (c.psum(ct, "i"),))
     with pytest.raises(NameError, match="unbound axis name 'i'"):
         jax.grad(lambda x: jax.vmap(f, axis_name="i")(x).sum())(jnp.ones(3))
+
+
+@pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_jaxpr_that_is_run_outside_its_axis_says_so(run):
+    traced = jax.make_jaxpr(lambda x: c.psum(x, "i"), axis_env=[("i", 3)])(1.0)
+    with pytest.raises(NameError, match="psum: found the unbound axis name 'i'"):
+        run(core.jaxpr_as_fun(traced))(1.0)
 
 
 @pytest.mark.parametrize(
