@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from collectives import _dtypes, _meaning, _ordered
+from collectives._description import EXTREMA
 from collectives._lowering.case import Case
 from collectives._primitives import is_source
 
@@ -26,7 +27,7 @@ def widen(case: Case) -> Array:
 def exchange(case: Case) -> Array:
     """Send each rank the terms of its piece, add them there in rank order, and gather."""
     to_owners = case.op.to("all_to_all", split=0, concat=0)
-    return _sum_by_pieces(case, lambda pieces: list(case.step(to_owners, pieces)))
+    return _reduce_by_pieces(case, lambda pieces: list(case.step(to_owners, pieces)))
 
 
 def swap(case: Case) -> Array:
@@ -42,7 +43,7 @@ def swap(case: Case) -> Array:
         own = is_source(case.op.replace(source=1), case.rank()).astype(np.int32)
         return [pieces[own], case.step(to_peer, pieces[1 - own])]
 
-    return _sum_by_pieces(case, terms)
+    return _reduce_by_pieces(case, terms)
 
 
 def gather_all(case: Case) -> Array:
@@ -54,15 +55,7 @@ def gather_all(case: Case) -> Array:
 
 def ordered_integers(case: Case) -> Array:
     """Compare floats as integers of the same order, with NaN at the winning end."""
-    signed = np.dtype(f"int{8 * case.dtype.itemsize}")
-    limits = np.iinfo(signed)
-
-    def flip(pattern: Array) -> Array:  # Sign and magnitude to two's complement, and back.
-        return jnp.where(pattern < 0, pattern ^ signed.type(limits.max), pattern)
-
-    nan = signed.type(limits.max if case.op.kind == "pmax" else limits.min)
-    keys = jnp.where(jnp.isnan(case.x), nan, flip(lax.bitcast_convert_type(case.x, signed)))
-    return lax.bitcast_convert_type(flip(case.step(case.op, keys)), case.dtype)
+    return _from_keys(case, case.step(case.op, _keys(case, case.x)))
 
 
 def masked_sum(case: Case) -> Array:
@@ -95,11 +88,15 @@ def tree(case: Case) -> Array:
     return _dtypes.as_bits(send, case.x) if _dtypes.is_emulated(case.dtype) else send(case.x)
 
 
-def _sum_by_pieces(case: Case, terms_of_own_piece: Callable[[Array], list[Array]]) -> Array:
+def _reduce_by_pieces(case: Case, terms_of_own_piece: Callable[[Array], list[Array]]) -> Array:
     op = case.op
+
+    def own_piece(pieces: Array) -> Array:
+        return (_extremum if op.kind in EXTREMA else _add)(case, terms_of_own_piece(pieces))
+
     if op.split is None:
-        return _scatter_and_gather(case, lambda pieces: _add(case, terms_of_own_piece(pieces)))
-    return _add(case, terms_of_own_piece(_meaning.cut(case.x, op.split, op.group_size, op.tiled)))
+        return _scatter_and_gather(case, own_piece)
+    return own_piece(_meaning.cut(case.x, op.split, op.group_size, op.tiled))
 
 
 def _add(case: Case, terms: list[Array]) -> Array:
@@ -109,6 +106,29 @@ def _add(case: Case, terms: list[Array]) -> Array:
         return _ordered.add(terms, divisor)
     total = functools.reduce(operator.add, (t.astype(_dtypes.accumulator(t.dtype)) for t in terms))
     return (total if divisor == 1 else _meaning.mean(case.op, total, divisor)).astype(case.dtype)
+
+
+def _extremum(case: Case, terms: list[Array]) -> Array:
+    """Of floats. Comparing them as floats would flush subnormals."""
+    pick = lax.max if case.op.kind == "pmax" else lax.min
+    return _from_keys(case, functools.reduce(pick, (_keys(case, term) for term in terms)))
+
+
+def _keys(case: Case, x: Array) -> Array:
+    limits = np.iinfo(f"int{8 * x.dtype.itemsize}")
+    nan = limits.dtype.type(limits.max if case.op.kind == "pmax" else limits.min)
+    return jnp.where(jnp.isnan(x), nan, _flip(lax.bitcast_convert_type(x, limits.dtype)))
+
+
+def _from_keys(case: Case, keys: Array) -> Array:
+    return lax.bitcast_convert_type(_flip(keys), case.dtype)
+
+
+def _flip(pattern: Array) -> Array:
+    """Sign and magnitude to two's complement, and back."""
+    return jnp.where(
+        pattern < 0, pattern ^ pattern.dtype.type(np.iinfo(pattern.dtype).max), pattern
+    )
 
 
 def _sum_of_source(case: Case, add: Callable[[Array], Array], x: Array) -> Array:

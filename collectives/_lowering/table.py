@@ -107,6 +107,12 @@ TABLE = (
     Row(strategies.widen, SUMS, _narrow),
     # XLA:CPU and NCCL skip NaN. The fp8 types each encode it differently, so they compare as f32.
     Row(strategies.widen, EXTREMA, lambda c: _narrow(c) and c.dtype.itemsize == 1),
+    # A pair compares while it swaps, which saves two passes: 0.85 times in f32, against 0.65.
+    Row(
+        strategies.swap,
+        EXTREMA,
+        lambda c: _dtypes.is_float(c.dtype) and _large_on_cpu(c) and _pairs(c),
+    ),
     Row(strategies.ordered_integers, EXTREMA, lambda c: _dtypes.is_float(c.dtype)),
     # 1.7 times a masked sum in f32, where adding the bits gives 0.8; over Gloo, 1.7 to 3 times.
     Row(strategies.tree, _BROADCAST, lambda c: _over_sockets(c) or (c.cpu and _pairs(c))),

@@ -1,9 +1,11 @@
 """Each strategy, forced on in turn, gives the oracle's values and gradients."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from collectives import pmax, pmin
 from collectives._description import EXTREMA, MOVES, SUMS
 from collectives._lowering import strategies, table
 from tests.collectives.contexts import CONTEXTS, Context, calls
@@ -14,7 +16,7 @@ KINDS = {
     strategies.bits: MOVES,
     strategies.widen: (*SUMS, *EXTREMA),
     strategies.exchange: SUMS,
-    strategies.swap: SUMS,
+    strategies.swap: (*SUMS, *EXTREMA),
     strategies.gather_all: ("psum", "pmean", *EXTREMA, "reduce_scatter"),
     strategies.ordered_integers: EXTREMA,
     strategies.masked_sum: BROADCAST,
@@ -71,3 +73,18 @@ def test_a_broadcast_by_tree_keeps_every_bit_in_groups_of_any_size(monkeypatch):
     x[[2, 1]] = [-0.0, 1e-45], [3, -0.0]
     result = Context("mesh:x", {"x": 8}).map(call.ours("x"))(x)
     assert np.asarray(result).tobytes() == call.oracle(x).tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_pair_finds_the_same_extrema_at_any_size(dtype):
+    tiny = float(jnp.finfo(dtype).smallest_subnormal)
+    ascending = np.array([-np.inf, -1, -2 * tiny, -tiny, -0.0, 0, tiny, 2 * tiny, 1, np.inf])
+    values = np.append(ascending, [np.nan, -np.nan]).astype(dtype)
+    f = Context("mesh:x", {"x": 2}).map(lambda x: (pmax(x, "x"), pmin(x, "x")))
+    for length in (len(values) ** 2, table.LARGE // values.itemsize + 1):
+        picks = np.array(np.divmod(np.arange(length) % len(values) ** 2, len(values)))
+        nan = picks.max(0) >= len(ascending)
+        for result, winner in zip(f(values[picks]), (picks.max(0), picks.min(0)), strict=True):
+            for held in np.asarray(result):
+                assert np.isnan(held[nan]).all()
+                assert held[~nan].tobytes() == values[winner[~nan]].tobytes()
