@@ -58,10 +58,15 @@ class Program:
         def checked_plan(tree: Any, signatures: Sequence[Signature], own: AnyMesh | None) -> Any:
             layouts = plan(tree, signatures)
             _check_one_mesh([own, *(layout.mesh for layout in layouts if layout)])
+            return layouts
+
+        @functools.lru_cache(maxsize=256)
+        def cached_plan(tree: Any, signatures: Sequence[Signature], own: AnyMesh | None) -> Any:
+            layouts = checked_plan(tree, signatures, own)
             return layouts, _flat.packer(tree, layouts)
 
         functools.update_wrapper(self, f, updated=())
-        self._mesh, self._plan = mesh, functools.lru_cache(maxsize=256)(checked_plan)
+        self._mesh, self._plan, self._cached_plan = mesh, checked_plan, cached_plan
         self._outermost = jax.jit(outermost, **jit_options)
         self._nested = jax.jit(inline, **jit_options)
         # Within another program, go inline, so that crossings cancel against the caller's.
@@ -74,7 +79,7 @@ class Program:
         if not is_tracing():
             return self._run(self._outermost, *args, **kwargs)
         leaves, tree = jax.tree.flatten((args, kwargs))
-        layouts, _ = self._plan.__wrapped__(tree, tuple(map(_put.signature, leaves)), self._mesh())
+        layouts = self._plan(tree, tuple(map(_put.signature, leaves)), self._mesh())
         args, kwargs = jax.tree.unflatten(tree, map(_traced, leaves, layouts))
         return (self._inner if _split.is_inheriting() else self._nested)(*args, **kwargs)
 
@@ -92,7 +97,7 @@ class Program:
         """
         leaves, tree = jax.tree.flatten((args, {}))
         signatures = tuple(map(_put.signature, leaves))
-        layouts, pack = self._plan(tree, signatures, self._mesh())
+        layouts, pack = self._cached_plan(tree, signatures, self._mesh())
         for at, (x, old, new) in enumerate(zip(leaves, signatures, layouts, strict=True)):
             if isinstance(old, Layout) and old.axes and old.splits != new.splits:
                 return None
@@ -104,7 +109,7 @@ class Program:
     def _admit(self, args: Any, kwargs: Any) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs))
         signatures = [x._layout if type(x) is Array else _put.signature(x) for x in leaves]
-        layouts, pack = self._plan(tree, tuple(signatures), self._mesh())
+        layouts, pack = self._cached_plan(tree, tuple(signatures), self._mesh())
         data = [
             x._data if type(x) is Array and x._layout is layout else _storage(x, layout)
             for x, layout in zip(leaves, layouts, strict=True)

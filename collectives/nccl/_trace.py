@@ -154,8 +154,8 @@ class _Walk:
         if op is None:
             self._report(eqn, f"{name} is a collective that the plan does not know.")
             return
+        called = name if ours else f"lax.{name}"
         for operand, result in zip(eqn.invars, eqn.outvars, strict=True):
-            called = name if ours else f"lax.{name}"
             self._add(called, _with_root(op, readers[result]), operand.aval, eqn, scope)
 
     def _add(self, name: str, op: Collective, aval: Any, eqn: Any, scope: _Scope) -> None:
