@@ -1,9 +1,10 @@
-"""Eight fake CPU devices, seeded Hypothesis profiles, and a way to share cases among runs."""
+"""Eight fake CPU devices, seeded Hypothesis profiles, and the choice of cases for a run."""
 
 import collections
 import gc
 import os
 import zlib
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -30,13 +31,7 @@ settings.register_profile(
 settings.register_profile("long", settings.get_profile("quick"), max_examples=1000)
 settings.load_profile("quick")
 
-# The suite's time goes to compiling thousands of tiny programs. `XLA_FLAGS= pytest` has LLVM
-# optimise them as usual.
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_parallel_codegen_split_count=1",
-)
+COMPILER_CHECKS = Path(__file__).parent / "tests" / "compilers"
 
 
 def pytest_addoption(parser):
@@ -45,9 +40,33 @@ def pytest_addoption(parser):
         choices=("1", "2"),
         help="run only this half of the cases of each parametrized test not marked `whole`",
     )
+    parser.addoption(
+        "--compiler",
+        choices=("h100", "v5e"),
+        help="run the checks that need this real compiler, in place of the other tests",
+    )
+
+
+def pytest_configure(config):
+    # The suite's time goes to compiling thousands of tiny programs. `XLA_FLAGS= pytest` has LLVM
+    # optimise them as usual.
+    if not config.getoption("--compiler"):
+        os.environ.setdefault(
+            "XLA_FLAGS",
+            "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+            "--xla_cpu_parallel_codegen_split_count=1",
+        )
+    elif config.args_source != pytest.Config.ArgsSource.ARGS:
+        config.args = [str(COMPILER_CHECKS)]
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path == COMPILER_CHECKS and not config.getoption("--compiler")) or None
 
 
 def pytest_collection_modifyitems(config, items):
+    if compiler := config.getoption("--compiler"):
+        items[:] = [item for item in items if item.get_closest_marker(compiler)]
     if share := config.getoption("--share"):
         cases = collections.defaultdict(list)
         for item in items:

@@ -3,6 +3,7 @@
 python3 run.py demo [--weights FILE]
 python3 run.py generate [--help]
 python3 run.py test [pytest's arguments]
+python3 run.py compilers [pytest's arguments]
 python3 run.py stress [--minutes N]
 python3 run.py lint
 python3 run.py docs
@@ -25,11 +26,16 @@ TASKS = {
     "docs": [["-m", "mkdocs", "build", "--strict"]],
     "lint": [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
 }
+#: The extras of each compiler's checks. A compiler is a JAX plugin, which would load in every
+#: other task too, so each has an environment of its own.
+COMPILERS = {"h100": "gpu-compiler,testing,bench,demo", "v5e": "tpu-compiler,testing,demo"}
+NO_NETWORK = ["unshare", "--net", "--map-root-user"]
+PYTEST_FOUND_NO_TEST = 5
 
 
-def prepare(extra: str) -> Path:
-    """The Python of an environment that has this extra."""
-    home = ROOT / ".venv-{}.{}".format(*sys.version_info)
+def prepare(extra: str, suffix: str = "") -> Path:
+    """The Python of an environment that has this extra. `suffix` names a separate environment."""
+    home = ROOT / (".venv-{}.{}".format(*sys.version_info) + suffix)
     python = home / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     stamp, project = home / f"{extra}.installed", (ROOT / "pyproject.toml").read_bytes()
     if not stamp.exists() or stamp.read_bytes() != project:
@@ -42,12 +48,38 @@ def prepare(extra: str) -> Path:
     return python
 
 
+def check_compilers(*arguments: str) -> "int | str":
+    """Run the checks of all compilers side by side, and then print their reports."""
+    if sys.platform != "linux":
+        return "The GPU and TPU compilers run on Linux only."
+    pythons = {name: prepare(extras, f"-{name}") for name, extras in COMPILERS.items()}
+    runs = {
+        name: subprocess.Popen(
+            [*NO_NETWORK, python, "-m", "pytest", "--quiet", f"--compiler={name}", *arguments],
+            cwd=ROOT,
+            env=os.environ | {"JAX_PLATFORMS": "cpu"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for name, python in pythons.items()
+    }
+    for name, run in runs.items():
+        print(f"Compiling for {name}:", flush=True)
+        print(run.communicate()[0])
+    # A selection such as -k may leave one compiler nothing to do.
+    codes = {run.returncode for run in runs.values()} - {PYTEST_FOUND_NO_TEST}
+    return max(codes, key=abs, default=PYTEST_FOUND_NO_TEST)
+
+
 def main(task: str = "", *arguments: str) -> "int | str | None":
-    if task not in TASKS:
+    if task not in (*TASKS, "compilers"):
         return __doc__
     if sys.version_info < (3, 11):  # noqa: UP036
         return f"This is Python {sys.version.split()[0]}. Use 3.11 or later."
     try:
+        if task == "compilers":
+            return check_compilers(*arguments)
         python = prepare(EXTRAS.get(task, task))
         for command in TASKS[task]:
             directory = None if task == "demo" else ROOT  # --weights may be a relative path.

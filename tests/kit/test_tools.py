@@ -76,3 +76,22 @@ def test_a_stray_gather_or_too_many_bytes_fail():
         assert_communication(lambda x: step(False)(x[::-1]), x, counts={"psum": 1})
     with pytest.raises(ValueError, match=r"counts names \['all_reduce'\]"):
         assert_communication(step(False), x, counts={"all_reduce": 1})
+
+
+@pytest.mark.whole
+@pytest.mark.parametrize(
+    ("target", "sizes", "error", "message"),
+    [
+        ("h100", {"i": 8}, ModuleNotFoundError, r"pip install '\.\[gpu-compiler\]'"),
+        ("v5e:2x4", {"i": 8}, ModuleNotFoundError, r"pip install '\.\[tpu-compiler\]'"),
+        ("a100", {"i": 8}, ValueError, "target='a100' is unknown.\nPass 'h100'"),
+        ("v5e", {"i": 8}, ValueError, "target='v5e' is unknown"),
+        ("h100", {"dp": 3, "tp": 4}, ValueError, "takes 12 devices, and 'h100' has nodes of 8"),
+        ("v5e:2x4", {"i": 4}, ValueError, "Pass sizes whose product is 8"),
+        ("h100", {}, ValueError, "Pass positive integers"),
+        ("h100", {"i": 2.0}, ValueError, "Pass positive integers"),
+    ],
+)
+def test_a_mesh_to_compile_for_says_what_is_missing(target, sizes, error, message):
+    with pytest.raises(error, match=message):
+        collectives.testing.compile_only_mesh(target, **sizes)
