@@ -1,83 +1,8 @@
-/* Written by collectives.nccl. Link with -lnccl -lcudart -lm.
- * Local steps pass through the host, which is simple and slow: a backend would use kernels. */
+/* Local steps pass through the host, which is simple and slow: a backend would use kernels. */
 #include <float.h>
 #include <math.h>
 #include <stdint.h>
-#include <stdlib.h>
 #include <string.h>
-
-#include <nccl.h>
-
-#define TRY(call) do { ncclResult_t r_ = (call); if (r_ != ncclSuccess) return r_; } while (0)
-#define CUDA(call) TRY((call) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError)
-#define GROUPED(call) \
-  do { ncclResult_t r_ = (call); if (r_ != ncclSuccess) { ncclGroupEnd(); return r_; } } while (0)
-
-/* The buffer that local steps work on, and the device buffers of the current site. */
-typedef struct {
-  cudaStream_t stream;
-  unsigned char *host;
-  size_t bytes;
-  void *owned[8];
-  int count;
-} workspace;
-
-static ncclResult_t release(workspace *w)
-{
-  int failed = cudaStreamSynchronize(w->stream) != cudaSuccess;
-  while (w->count) failed |= cudaFree(w->owned[--w->count]) != cudaSuccess;
-  free(w->host);
-  w->host = NULL;
-  return failed ? ncclUnhandledCudaError : ncclSuccess;
-}
-
-/* -- allocate -- */
-static ncclResult_t allocate(workspace *w, size_t bytes, char **buffer)
-{
-  CUDA(cudaMalloc(&w->owned[w->count], bytes));
-  *buffer = w->owned[w->count++];
-  return ncclSuccess;
-}
-
-/* -- replace -- */
-/* Start a zeroed host buffer. The caller frees the old one. */
-static ncclResult_t replace(workspace *w, size_t bytes, unsigned char **old)
-{
-  unsigned char *fresh = calloc(bytes, 1);
-  if (!fresh) return ncclSystemError;
-  *old = w->host;
-  w->host = fresh;
-  w->bytes = bytes;
-  return ncclSuccess;
-}
-
-/* -- to_host -- */
-static ncclResult_t to_host(workspace *w, const void *buffer, size_t bytes)
-{
-  unsigned char *old;
-  TRY(replace(w, bytes, &old));
-  free(old);
-  CUDA(cudaMemcpyAsync(w->host, buffer, bytes, cudaMemcpyDeviceToHost, w->stream));
-  CUDA(cudaStreamSynchronize(w->stream));
-  return ncclSuccess;
-}
-
-/* -- to_device -- */
-static ncclResult_t to_device(workspace *w, void *buffer)
-{
-  CUDA(cudaMemcpyAsync(buffer, w->host, w->bytes, cudaMemcpyHostToDevice, w->stream));
-  CUDA(cudaStreamSynchronize(w->stream));
-  return ncclSuccess;
-}
-
-/* -- to_new_buffer -- */
-static ncclResult_t to_new_buffer(workspace *w, const char **buffer)
-{
-  char *fresh;
-  TRY(allocate(w, w->bytes, &fresh));
-  *buffer = fresh;
-  return to_device(w, fresh);
-}
 
 /* -- load -- */
 /* Element i, as an unsigned integer. CUDA's hosts are little-endian. */

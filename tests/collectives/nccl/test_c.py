@@ -1,13 +1,8 @@
 """A plan's C builds against the real NCCL, and gives the oracle's results on a stand-in for it."""
 
-import concurrent.futures
-import ctypes
-import importlib.util
 import itertools
 import re
-import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -21,78 +16,20 @@ from collectives import nccl
 from collectives.nccl._call import DATATYPES
 from tests.collectives.contexts import Call, calls
 from tests.collectives.nccl.cases import Even, Uneven, mapped
+from tests.collectives.nccl.double import Program, cc, nvidia
 from tests.support import assert_close
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVIDIA has wheels for Linux only")
 MESH, AXES = AbstractMesh((2, 3), ("x", "y")), ("y", "x")
 
 
-def nvidia(*parts):
-    return Path(importlib.util.find_spec("nvidia").submodule_search_locations[0], *parts)
-
-
-def cc(*arguments):
-    wheels = ("nccl", "cuda_runtime", "cuda_nvcc", "cuda_cccl")
-    includes = [f"-isystem{nvidia(wheel, 'include')}" for wheel in wheels]
-    command = ["cc", "-std=c11", "-Wall", "-Werror", "-fPIC", *includes, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-
-
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """Like `Plan.execute`, by the plan's C."""
-    directory, serial = tmp_path_factory.mktemp("c"), itertools.count()
-    cc("-c", Path(__file__).with_name("double.c"), "-o", double := directory / "double.o")
-
-    def build(plan):
-        stem = directory / f"plan{next(serial)}"
-        stem.with_suffix(".c").write_text(plan.to_c())
-        cc("-c", stem.with_suffix(".c"), "-o", code := stem.with_suffix(".o"))
-        real = (
-            nvidia("nccl", "lib", "libnccl.so.2"),
-            nvidia("cuda_runtime", "lib", "libcudart.so.12"),
-        )
-        for suffix, libraries in ((".real", real), (".so", (double, "-pthread"))):
-            cc(
-                "-shared",
-                "-Wl,--no-undefined",
-                code,
-                *libraries,
-                "-lm",
-                "-o",
-                stem.with_suffix(suffix),
-            )
-        library = ctypes.CDLL(stem.with_suffix(".so"))
-        library.make_world.restype = ctypes.c_void_p
-        return library
 
     def execute(plan, *operands):
-        library, ranks = build(plan), len(operands[0])
-        results = [np.empty((ranks, *site.result_shape), site.dtype) for site in plan.sites]
-
-        def on_rank(rank):
-            hosts = [np.ascontiguousarray(x[rank : rank + 1]) for x in (*operands, *results)]
-            pointers = [ctypes.c_void_p() for _ in hosts]
-            for pointer, host in zip(pointers, hosts, strict=True):
-                library.cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(host.nbytes))
-            for pointer, host in zip(pointers, hosts[: len(operands)], strict=False):
-                ctypes.memmove(pointer, host.ctypes.data, host.nbytes)
-            world, array = (
-                ctypes.c_void_p(library.make_world(rank, ranks)),
-                ctypes.c_void_p * len(results),
-            )
-            status = library.run_plan(
-                world, array(*pointers[: len(results)]), array(*pointers[len(results) :]), None
-            )
-            for pointer, host in list(zip(pointers, hosts, strict=True))[len(operands) :]:
-                ctypes.memmove(host.ctypes.data, pointer, host.nbytes)
-            return [status, library.ncclCommDestroy(world), *map(library.cudaFree, pointers)]
-
-        with concurrent.futures.ThreadPoolExecutor(ranks) as threads:
-            assert not np.any(list(threads.map(on_rank, range(ranks))))
-        assert library.leaks() == 0
-        return results
+        program = Program(plan.to_c(), tmp_path_factory.mktemp("c"))
+        return program.execute(operands, [(site.result_shape, site.dtype) for site in plan.sites])
 
     return execute
 

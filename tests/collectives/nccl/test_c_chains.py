@@ -1,0 +1,71 @@
+"""The C of a site is right for any chain of calls, with local steps anywhere in it."""
+
+import dataclasses
+import itertools
+import sys
+
+import numpy as np
+import pytest
+from jax.sharding import AbstractMesh
+
+import collectives
+from collectives import nccl
+from collectives.nccl import Call, Communicator, _c
+from collectives.nccl._call import SEND_RECV
+from collectives.nccl._steps import Transpose, ZeroUnless
+from tests.collectives.nccl.cases import mapped
+from tests.collectives.nccl.double import Program
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVIDIA has wheels for Linux only")
+INT32 = np.dtype("int32")
+ROWS, COLUMNS = Communicator(((0, 1), (2, 3))), Communicator(((0, 2), (1, 3)))
+ALL = Communicator(((0, 1, 2, 3),))
+
+
+def new_site(length, dtype=INT32):
+    """A site for calls made by hand. The C takes only its operand's size from it."""
+    f = mapped(lambda x: collectives.psum(x, "i"), AbstractMesh((4,), ("i",)))
+    (site,) = nccl.plan(f, np.float32([0])).sites
+    return dataclasses.replace(site, shape=(length,), dtype=dtype)
+
+
+def test_steps_may_come_before_and_after_any_call_of_a_chain(tmp_path):
+    x = np.random.default_rng(0).integers(99, size=(4, 6), dtype=INT32)
+    ring = tuple((i, (i + 1) % 4) for i in range(4))
+    # Each call, and what it does to the operands of all four devices.
+    links = [
+        (("ncclAllReduce", 6, INT32, ROWS, "ncclSum"), lambda x: x + x[[1, 0, 3, 2]]),
+        ((SEND_RECV, 6, INT32, ALL, None, None, ring), lambda x: np.roll(x, 1, 0)),
+        ((SEND_RECV, 6, INT32, COLUMNS, None, None, ((0, 1), (1, 0))), lambda x: x[[2, 3, 0, 1]]),
+    ]
+    patterns = list(itertools.product([False, True], repeat=6))
+    patterns += [(True,) * 10, (False,) * 10, (False, True) * 5, (True, False) * 5, (True,) * 24]
+    step = (Transpose((2, 3), (1, 0), 4),)
+
+    def stepped(x, present):
+        return x.reshape(4, 2, 3).transpose(0, 2, 1).reshape(4, 6) if present else x
+
+    calls, expected = [], []
+    for pattern in patterns:
+        site, y = new_site(6), x
+        for (fields, f), before, after in zip(itertools.cycle(links), pattern[::2], pattern[1::2]):
+            calls.append(Call(site, *fields, before=step * before, after=step * after))
+            y = stepped(f(stepped(y, before)), after)
+        expected.append(y)
+    program = Program(_c.source(calls, (), "run_plan"), tmp_path)
+    results = program.execute([x] * len(patterns), [((6,), INT32)] * len(patterns))
+    np.testing.assert_array_equal(results, expected)
+
+
+def test_sizes_may_change_along_a_chain_and_steps_see_their_own_communicator(tmp_path):
+    x, site = np.arange(32, dtype=INT32).reshape(4, 8), new_site(8)
+    first = (ZeroUnless((0,)),)
+    calls = [
+        Call(site, "ncclReduceScatter", 4, INT32, ROWS, "ncclSum", after=first),
+        Call(site, "ncclAllReduce", 4, INT32, COLUMNS, "ncclSum", before=first),
+        Call(site, "ncclAllGather", 4, INT32, ROWS),
+        Call(site, "ncclAllGather", 8, INT32, COLUMNS, before=first),
+    ]
+    program = Program(_c.source(calls, (), "run_plan"), tmp_path)
+    (result,) = program.execute([x], [((16,), INT32)])
+    np.testing.assert_array_equal(result, [np.pad((x[0] + x[1])[:4], (0, 12))] * 4)
