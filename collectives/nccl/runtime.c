@@ -176,6 +176,24 @@ static ncclResult_t fold(workspace *w, size_t width, int how, const long long *g
   return ncclSuccess;
 }
 
+/* -- extremum -- */
+/* The buffer has `size` pieces of signed integers. Keep the largest, or least, at each position. */
+static ncclResult_t extremum(workspace *w, size_t width, int largest, int size)
+{
+  /* With the sign bit flipped, signed integers compare as unsigned ones do. */
+  uint64_t sign = 1ull << (8 * width - 1);
+  w->bytes /= size;
+  for (size_t i = 0, count = w->bytes / width; i < count; i++) {
+    uint64_t best = load(w->host, i, width) ^ sign;
+    for (int piece = 1; piece < size; piece++) {
+      uint64_t other = load(w->host, piece * count + i, width) ^ sign;
+      if (largest ? other > best : other < best) best = other;
+    }
+    store(w->host, i, width, best ^ sign);
+  }
+  return ncclSuccess;
+}
+
 /* -- resize -- */
 static ncclResult_t resize(workspace *w, size_t bytes)
 {

@@ -29,6 +29,16 @@ def new_site(length, dtype=INT32):
     return dataclasses.replace(site, shape=(length,), dtype=dtype)
 
 
+@dataclasses.dataclass(frozen=True)
+class Written:
+    """A step that is given as its C."""
+
+    text: str
+
+    def c(self):
+        return self.text
+
+
 def test_steps_may_come_before_and_after_any_call_of_a_chain(tmp_path):
     x = np.random.default_rng(0).integers(99, size=(4, 6), dtype=INT32)
     ring = tuple((i, (i + 1) % 4) for i in range(4))
@@ -69,3 +79,21 @@ def test_sizes_may_change_along_a_chain_and_steps_see_their_own_communicator(tmp
     program = Program(_c.source(calls, (), "run_plan"), tmp_path)
     (result,) = program.execute([x], [((16,), INT32)])
     np.testing.assert_array_equal(result, [np.pad((x[0] + x[1])[:4], (0, 12))] * 4)
+
+
+def test_extremum_compares_signed_integers_of_every_width(tmp_path):
+    calls, operands, expected = [], [], []
+    for width, largest in itertools.product([1, 2, 4, 8], [0, 1]):
+        dtype = np.dtype(f"i{width}")
+        limits = np.iinfo(dtype)
+        x = np.random.default_rng(width).integers(limits.min, limits.max, (4, 33), dtype)
+        x[:, 0] = -1, limits.min, limits.max, 0
+        after = (Written(f"extremum(w, {width}, {largest}, size)"),)
+        fields = "ncclAllGather", 33 * width, np.dtype("uint8"), ALL
+        calls.append(Call(new_site(33, dtype), *fields, after=after))
+        operands.append(x)
+        expected.append(x.max(0) if largest else x.min(0))
+    program = Program(_c.source(calls, (), "run_plan"), tmp_path)
+    results = program.execute(operands, [((33,), x.dtype) for x in operands])
+    for result, each in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(result, [each] * 4)
