@@ -20,7 +20,7 @@ from collectives._api import (
     pvary,
     reduce_scatter,
 )
-from collectives._options import options
+from collectives._options import options, set_options
 
 psum_scatter = reduce_scatter
 _compat.hide_from_source_lines(__file__)
@@ -42,6 +42,7 @@ __all__ = [
     "pvary",
     "reduce_scatter",
     "reference",
+    "set_options",
 ]
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 
@@ -17,11 +17,11 @@ class Options:
 
 
 # A user context is part of the cache key of `jit`, `scan` and the rest, so they trace again.
-_context = jax.make_user_context(Options())
+_contexts = {name: jax.make_user_context(value) for name, value in vars(Options()).items()}
 
 
 def current() -> Options:
-    return _context.value
+    return Options(*[context.value for context in _contexts.values()])
 
 
 @contextlib.contextmanager
@@ -45,11 +45,35 @@ def options(
         ...     print(jax.vmap(lambda v: psum(v, "i"), axis_name="i")(x))
         [1. 1. 1. 1.]
     """
-    if deterministic not in (None, True, False):
-        raise TypeError(f"options: deterministic={deterministic!r} is not a bool. Pass a bool.")
-    if lowering not in (None, "auto", "native"):
-        raise ValueError(f"options: lowering={lowering!r} is unknown. Pass 'auto' or 'native'.")
-    outer = current()
-    deterministic = outer.deterministic if deterministic is None else bool(deterministic)
-    with _context(Options(deterministic, lowering or outer.lowering)):
+    with contextlib.ExitStack() as stack:
+        for name, value in _given("options", deterministic, lowering).items():
+            stack.enter_context(_contexts[name](value))
         yield
+
+
+def set_options(*, deterministic: bool | None = None, lowering: Lowering | None = None) -> None:
+    """Set the options for the whole process: every thread, and functions that are jitted already.
+
+    One that is left out keeps its value, and an `options` block wins for those that it names. In
+    a job of several processes, call this in each.
+
+    Args:
+        deterministic: As for `options`. It starts as `False`.
+        lowering: As for `options`. It starts as `"auto"`.
+
+    Example:
+        >>> set_options(lowering="native")  # From here on, exactly what jax.lax would send.
+        >>> set_options(lowering="auto")
+    """
+    for name, value in _given("set_options", deterministic, lowering).items():
+        _contexts[name].set_global(value)
+
+
+def _given(caller: str, deterministic: Any, lowering: Any) -> dict[str, Any]:
+    """The settings that were not left out, once all are known to be valid."""
+    if deterministic not in (None, True, False):
+        raise TypeError(f"{caller}: deterministic={deterministic!r} is not a bool. Pass a bool.")
+    if lowering not in (None, "auto", "native"):
+        raise ValueError(f"{caller}: lowering={lowering!r} is unknown. Pass 'auto' or 'native'.")
+    given: dict[str, Any] = {} if deterministic is None else {"deterministic": bool(deterministic)}
+    return given if lowering is None else given | {"lowering": lowering}
