@@ -19,6 +19,7 @@ _SITE = """\
 /* {title} */
 static ncclResult_t site_{index}(workspace *w, const void *operand, void *result)
 {{
+  const ncclComm_t *comms = w->comms;
   const char *send = operand;
   char *recv;
   int rank, size;
@@ -164,8 +165,8 @@ def _site(chain: Sequence[Call], numbers: Mapping[Communicator, int]) -> Iterato
     site = chain[0].site
     nbytes, on_host = site.dtype.itemsize * math.prod(site.shape), False
     for position, call in enumerate(chain, 1):
-        last = position == len(chain)
-        yield f"TRY(use_communicator(w, {numbers[call.communicator]}, &rank, &size));"
+        last, comm = position == len(chain), f"comms[{numbers[call.communicator]}]"
+        yield f"TRY(use_communicator(w, {comm}, &rank, &size));"
         if call.before and not on_host:
             yield f"TRY(to_host(w, send, {nbytes}));"
         yield from _steps(call.before)
@@ -173,7 +174,7 @@ def _site(chain: Sequence[Call], numbers: Mapping[Communicator, int]) -> Iterato
             yield "TRY(to_new_buffer(w, &send));"
         nbytes, on_host = call.pieces[1] * call.count * call.dtype.itemsize, bool(call.after)
         yield "recv = result;" if last and not on_host else f"TRY(allocate(w, {nbytes}, &recv));"
-        yield from _communication(call)
+        yield from _communication(call, comm)
         if on_host:
             yield f"TRY(to_host(w, recv, {nbytes}));"
             yield from _steps(call.after)
@@ -189,13 +190,13 @@ def _steps(steps: Sequence[Step]) -> Iterator[str]:
         yield _wrapped(f"TRY({step.c()});")
 
 
-def _communication(call: Call) -> Iterator[str]:
+def _communication(call: Call, comm: str) -> Iterator[str]:
     """The statements that make one call, or one group, and wait for it to end."""
     stride = call.count * call.dtype.itemsize
 
     def invoke(function: str, buffers: str, count: object, rank: object) -> str:
         middle = [str(x) for x in (call.reduction, rank) if x is not None]
-        arguments = [buffers, str(count), call.datatype, *middle, "w->current", "w->stream"]
+        arguments = [buffers, str(count), call.datatype, *middle, comm, "w->stream"]
         return f"{function}({', '.join(arguments)})"
 
     if call.pairs:
@@ -225,7 +226,7 @@ def _communication(call: Call) -> Iterator[str]:
         group.append("}")
     else:
         single = invoke(call.function, "send, recv", call.count, call.root)
-        yield _wrapped(f"TRY(await_collective(w, {single}));")
+        yield f"TRY(await_collective(w,\n    {single}));"
         return
     yield "TRY(ncclGroupStart());"
     # The braces keep this call's tables apart from those of the next call in its site.

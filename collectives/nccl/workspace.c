@@ -158,12 +158,12 @@ static ncclResult_t split_world(workspace *w, int color, int key)
 }
 
 /* -- use_communicator -- */
-/* Make communicator `index` the current one, and give this rank's place in it. */
-static ncclResult_t use_communicator(workspace *w, int index, int *rank, int *size)
+/* Make `comm` the current communicator, and give this rank's place in it. */
+static ncclResult_t use_communicator(workspace *w, ncclComm_t comm, int *rank, int *size)
 {
-  w->current = w->comms[index];
-  TRY(ncclCommUserRank(w->current, rank));
-  return ncclCommCount(w->current, size);
+  w->current = comm;
+  TRY(ncclCommUserRank(comm, rank));
+  return ncclCommCount(comm, size);
 }
 
 /* -- await_collective -- */

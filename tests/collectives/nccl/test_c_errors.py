@@ -176,7 +176,7 @@ def test_a_wrong_world_or_timeout_is_refused(program, ranks, timeout):
     ("old", "new", "complaint"),
     [
         ("cudaStreamQuery(", "cudaStreamSynchronize(", "cudaStreamSynchronize may block"),
-        ("await_collective(w, ncclAllGather", "await_call(w, ncclAllGather", "cudaMemcpyAsync may"),
+        ("await_collective(w,\n      ncclAllGather", "await_call(w, ncclAllGather", "cudaMemcpy"),
         ("if (w->current) ncclCommAbort(w->current);", "release(w);", "cudaFree may block"),
         ("if (w->current) ncclCommAbort(w->current);", "w->current = NULL;", "ncclCommAbort may"),
         ("config.blocking = 0;", "config.blocking = 1;", "a blocking communicator"),
