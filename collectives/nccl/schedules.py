@@ -35,19 +35,32 @@ __all__ = [
 class Network:
     """Nodes of consecutive devices. Each device has one link within its node and one out of it.
 
-    The defaults are assumptions, in the range of NVLink and 400 Gb/s InfiniBand. Latencies are
-    seconds a step, and bandwidths are bytes a second in each direction.
+    The defaults describe nodes of 8 H100s with NVLink and a network card for each, and are fitted
+    to published times. Bandwidths are bytes a second in each direction.
+
+    Args:
+        devices_per_node: How many consecutive devices share a node.
+        latency_within: The seconds of one hop between two devices of a node.
+        bandwidth_within: The peak bandwidth of a device's link within its node.
+        latency_between: The seconds of one hop between two nodes.
+        bandwidth_between: The bandwidth that a device's network card achieves.
+        latency_per_call: The seconds that any call takes to start and end, whatever its size.
+        ranks_at_half_bandwidth: Small groups do not fill a link: `n` ranks of a node get
+            `n / (n + ranks_at_half_bandwidth)` of `bandwidth_within`. With 0 they get all of it.
     """
 
     devices_per_node: int = 8
     latency_within: float = 1e-6
     bandwidth_within: float = 450e9
     latency_between: float = 5e-6
-    bandwidth_between: float = 50e9
+    bandwidth_between: float = 40e9
+    latency_per_call: float = 32e-6
+    ranks_at_half_bandwidth: float = 1.75
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if not (value >= 0 if name.startswith("latency") else value > 0):
+            may_be_zero = name.startswith("latency") or name == "ranks_at_half_bandwidth"
+            if not (value >= 0 if may_be_zero else value > 0):
                 raise ValueError(f"Network: {name}={value} is out of range.\nPass a positive one.")
 
 
@@ -95,7 +108,15 @@ class Schedule:
     def seconds(
         self, chunk_bytes: ArrayLike, network: Network, devices: Iterable[int] | None = None
     ) -> float:
-        """An estimate: each step takes as long as its busiest link. `devices` places the ranks."""
+        """The seconds of this one schedule on ideal links, where a step lasts as its busiest does.
+
+        `Plan.estimate` is closer to NCCL, which runs many rings at once and has a cost per call.
+
+        Args:
+            chunk_bytes: The bytes of a chunk, or of each chunk.
+            network: The links. `latency_per_call` and `ranks_at_half_bandwidth` play no part.
+            devices: The device of each rank. By default, rank `i` is on device `i`.
+        """
         sizes, total = np.broadcast_to(chunk_bytes, self.chunks), 0.0
         nodes = np.array(list(devices or range(self.ranks))) // network.devices_per_node
         for source, target, chunk, _ in self.steps:

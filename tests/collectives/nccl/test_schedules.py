@@ -43,7 +43,7 @@ def test_the_bytes_on_a_link_are_the_bus_factor_of_nccl_tests(n):
 
 
 def test_an_estimate_follows_the_slowest_link_and_the_better_schedule():
-    network = Network(4, 1e-6, 100e9, 1e-5, 10e9)
+    network = Network(4, 1e-6, 100e9, 1e-5, 10e9, latency_per_call=0, ranks_at_half_bandwidth=0)
 
     def estimate(axis, count):
         f = mapped(lambda x: collectives.psum(x, axis), AbstractMesh((16, 4), ("far", "near")))
@@ -52,3 +52,9 @@ def test_an_estimate_follows_the_slowest_link_and_the_better_schedule():
     assert estimate("near", 10**6) == pytest.approx(6 * (1e-6 + 1e6 / 100e9))
     assert estimate("far", 10**7) == pytest.approx(30 * (1e-5 + 2.5e6 / 10e9))
     assert estimate("far", 1) == pytest.approx(8 * 1e-5, rel=1e-3)
+
+
+def test_a_schedule_takes_the_time_of_its_busiest_link_at_each_step():
+    ring, network = schedules.ring_all_reduce(4), Network(4, 1e-6, 100e9, 1e-5, 10e9)
+    assert ring.seconds(1e6, network) == pytest.approx(6 * (1e-6 + 1e6 / 100e9))
+    assert ring.seconds(1e6, network, [0, 1, 4, 5]) == pytest.approx(6 * (1e-5 + 1e6 / 10e9))
