@@ -16,23 +16,36 @@ _VARIABLE = "SHARD_NORM_PALLAS"
 class Pallas:
     """The backend `"pallas"`, a fused GPU kernel, with its settings.
 
+    A setting that is left out is chosen from the width and dtype of the rows, and from the other
+    setting. One that is given is used as it is, even if the kernel then spills registers.
+
     Args:
-        block_rows: How many rows the kernel holds at once: a power of two.
-        num_warps: Triton's setting of that name: a power of two.
+        block_rows: How many rows a program of the kernel works on at once: a power of two.
+        num_warps: How many warps of 32 threads share those rows: a power of two.
         interpret: Run the kernel in Pallas's interpreter, on any device. This is for tests.
     """
 
-    block_rows: int = 4
-    num_warps: int = 4
+    block_rows: int | None = None
+    num_warps: int | None = None
     interpret: bool = False
 
     def __post_init__(self) -> None:
         for name in ("block_rows", "num_warps"):
+            if getattr(self, name) is None:
+                continue
             value = integer("shard.nn.Pallas", name, getattr(self, name))
             if value < 1 or value & (value - 1):
                 raise ValueError(
                     f"shard.nn.Pallas: {name}={value} will not do.\nPass a power of two."
                 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Xla:
+    """The backend `"xla"`."""
+
+    #: For tests: use this platform's form wherever the program runs.
+    platform: str | None = None
 
 
 Backend = Literal["xla", "pallas"] | Pallas
@@ -49,15 +62,17 @@ def set_norm_backend(backend: Backend | None) -> None:
     _setting.set_global(None if backend is None else choose("shard.nn.set_norm_backend", backend))
 
 
-def choose(caller: str, backend: Any) -> Literal["xla"] | Pallas:
+def choose(caller: str, backend: Any) -> Xla | Pallas:
     if backend is None:
         backend = _setting.value or _from_environment()
-    if not isinstance(backend, Pallas) and backend not in ("xla", "pallas"):
+    if isinstance(backend, Xla | Pallas):
+        return backend
+    if backend not in ("xla", "pallas"):
         raise ValueError(
             f"{caller}: backend={backend!r} is unknown.\n"
             "Pass 'xla', 'pallas' or shard.nn.Pallas(...)."
         )
-    return Pallas() if backend == "pallas" else backend
+    return Pallas() if backend == "pallas" else Xla()
 
 
 @functools.cache

@@ -1,9 +1,10 @@
-"""Run passes as one Pallas kernel, which reads each operand once."""
+"""Run passes as a Pallas kernel, which reads each operand once."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,27 +18,35 @@ from jax.interpreters import batching, mlir
 from jax.sharding import PartitionSpec
 
 from collectives import _compat
-from shard.nn._norm_math import Pass, Tile
+from shard.nn import _norm_math as formulas
+from shard.nn import _norm_tiling, _norm_xla
+from shard.nn._backend import Pallas
+from shard.nn._norm_math import Named, Pass, Tile
+from shard.nn._norm_tiling import Tiling
 
-#: A program that sums by column covers this many rows, so that its partial sums are few.
-_ROWS_SUMMED = 32
-#: Triton's limit on the elements of one value.
-_LARGEST_BLOCK = 2**20
+
+def run(passes: Sequence[Pass], tile: Tile, settings: Pallas) -> list[Array]:
+    x = tile.elements["x"]
+    tiling = _norm_tiling.choose(settings, x.shape[-1], tile.dtype)
+    if tiling.has_room_for_sums or not _sums_by_column(passes):
+        return _launch(passes, tile, tiling, settings.interpret)
+    # The kernel only surveys such long rows. The rest is elementwise, and one sweep for XLA.
+    needed = formulas.statistics(tile) + formulas.means(tile)
+    if names := [name for name in needed if name not in tile.rows]:
+        found = _launch([formulas.entry(name) for name in names], tile, tiling, settings.interpret)
+        tile = tile.adding(rows=dict(zip(names, found, strict=True)))
+    return _norm_xla.plainly(passes, tile)
 
 
-def run(
-    passes: Sequence[Pass], tile: Tile, *, block_rows: int, num_warps: int, interpret: bool
-) -> list[Array]:
+def _sums_by_column(passes: Sequence[Pass]) -> bool:
+    return any(each.gives == "columns" for each in passes)
+
+
+def _launch(passes: Sequence[Pass], tile: Tile, tiling: Tiling, interpret: bool) -> list[Array]:
     *lead, length = tile.elements["x"].shape
-    rows, width = math.prod(lead), 1 << (length - 1).bit_length()
-    if block_rows * width > _LARGEST_BLOCK:
-        raise ValueError(
-            f"shard.nn: backend='pallas' cannot hold block_rows={block_rows} rows of {length}, "
-            f"since its limit is {_LARGEST_BLOCK} elements.\nPass fewer rows, or backend='xla'."
-        )
-    sums = any(each.gives == "columns" for each in passes)
-    span = max(block_rows, _ROWS_SUMMED * sums)
-    programs = pl.cdiv(rows, span)
+    rows = math.prod(lead)
+    span = tiling.rows_summed(rows) if _sums_by_column(passes) else tiling.block_rows
+    programs, width = pl.cdiv(rows, span), tiling.pieces * tiling.piece
     specs = {
         "elements": pl.BlockSpec((span, width), lambda i: (i, 0)),
         "rows": pl.BlockSpec((span, 1), lambda i: (i, 0)),
@@ -46,20 +55,20 @@ def run(
     shapes = {"elements": (rows, length), "rows": (rows, 1), "columns": (programs, length)}
     partial_sums = pl.BlockSpec((1, width), lambda i: (i, 0))
 
-    if width != length and "real" not in tile.columns:  # Beyond the array, it loads as zeros.
-        tile = tile.adding(columns={"real": jnp.ones(length, tile.dtype)})
+    if "real" in tile.columns:  # Count the real columns here once, and not again for each row.
+        tile = tile.adding(rows={"share": jnp.broadcast_to(formulas.share_of(tile), (*lead, 1))})
     leaves, tree = jax.tree.flatten(jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), tile))
     types = tuple((shapes[gives], dtype or tile.dtype) for _, gives, dtype in passes)
     in_specs = _by_kind(lambda kind, _: specs[kind], tile)
 
     def launch(*leaves: Array) -> list[Array]:
         return pl.pallas_call(
-            functools.partial(_kernel, passes, rows, length, block_rows, span),
+            functools.partial(_kernel, passes, tiling, rows, length),
             out_shape=[jax.ShapeDtypeStruct(*each) for each in types],
             grid=(programs,),
             in_specs=[in_specs],
             out_specs=[partial_sums if p.gives == "columns" else specs[p.gives] for p in passes],
-            compiler_params=triton.CompilerParams(num_warps=num_warps),
+            compiler_params=triton.CompilerParams(num_warps=tiling.num_warps),
             interpret=interpret,
             name="shard_norm",
         )(jax.tree.unflatten(tree, leaves))
@@ -72,39 +81,95 @@ def run(
 
 
 def _kernel(
-    passes: Sequence[Pass],
-    rows: int,
-    length: int,
-    block_rows: int,
-    span: int,
-    refs: Tile,
-    *outs: Any,
+    passes: Sequence[Pass], tiling: Tiling, rows: int, length: int, refs: Tile, *outs: Any
 ) -> None:
-    width, first = refs.elements["x"].shape[1], pl.program_id(0) * span
-    in_row = lax.broadcasted_iota(np.int32, (1, width), 1) < length
+    """One program: it takes its rows a block at a time, and keeps running sums by column."""
+    by_row, by_element, by_column = (
+        [(each.f, out) for each, out in zip(passes, outs, strict=True) if each.gives == kind]
+        for kind in ("rows", "elements", "columns")
+    )
+    span = refs.elements["x"].shape[0]
+    first = pl.program_id(0) * span
 
-    def step(index: Any, totals: list[Array]) -> list[Array]:
-        start = index * block_rows
-        in_array = first + start + lax.broadcasted_iota(np.int32, (block_rows, 1), 0) < rows
-        masks = {"elements": in_array & in_row, "rows": in_array, "columns": in_row}
+    def step(index: Any, totals: list[list[Array]]) -> list[list[Array]]:
+        start = index * tiling.block_rows
+        in_array = first + start + lax.iota(np.int32, tiling.block_rows)[:, None] < rows
+        block = _Block(tiling, length, start, in_array)
+        pieces = [block.load_piece(refs, piece) for piece in range(tiling.pieces)]
+        known = pieces[0].adding(rows={k: block.load("rows", ref) for k, ref in refs.rows.items()})
+        share = known.rows.get("share", 1 / length)
+        found = formulas.survey(known, functools.partial(_sweep, pieces), share)
+        for f, out in by_row:
+            block.store("rows", out, f(known.adding(rows=found)))
+        updated = []
+        for piece, sums in enumerate(totals):
+            tile = pieces[piece].adding(rows=found)
+            for f, out in by_element:
+                block.store("elements", out, f(tile), piece)
+            terms = [jnp.where(in_array, f(tile), 0) for f, _ in by_column]
+            updated.append([*map(operator.add, sums, terms)])
+        return updated
 
-        def part(kind: str, ref: Any) -> Any:
-            return ref if kind == "columns" else ref.at[pl.ds(start, block_rows), :]
+    zeros = [jnp.zeros((tiling.block_rows, tiling.piece), refs.dtype)] * len(by_column)
+    steps = np.int32(span // tiling.block_rows)
+    totals = lax.fori_loop(np.int32(0), steps, step, [zeros] * tiling.pieces)
+    for piece, sums in enumerate(totals):
+        for (_, out), total in zip(by_column, sums, strict=True):
+            _Block(tiling, length).store("columns", out, total.sum(0, keepdims=True), piece)
 
-        tile = _by_kind(lambda k, ref: triton.load(part(k, ref), mask=masks[k], other=0.0), refs)
-        earlier, sums = iter(totals), []
-        for (f, gives, _), out in zip(passes, outs, strict=True):
-            if gives == "columns":
-                sums.append(next(earlier) + jnp.where(in_array, f(tile), 0))
-            else:
-                triton.store(part(gives, out), f(tile).astype(out.dtype), mask=masks[gives])
-        return sums
 
-    summed = [out for each, out in zip(passes, outs, strict=True) if each.gives == "columns"]
-    zeros = [jnp.zeros((block_rows, width), out.dtype) for out in summed]
-    totals = lax.fori_loop(np.int32(0), np.int32(span // block_rows), step, zeros)
-    for out, total in zip(summed, totals, strict=True):
-        triton.store(out, total.sum(0, keepdims=True), mask=in_row)
+def _sweep(pieces: Sequence[Tile], terms: Callable[[Tile], Named]) -> Named:
+    """Sum `terms` along each row. Threads must wait for each other to do that, so each thread
+    first adds up its own part of every piece."""
+    total = functools.reduce(functools.partial(jax.tree.map, operator.add), map(terms, pieces))
+    return {name: value.sum(-1, keepdims=True) for name, value in total.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """The rows that a program is working on. Its loads and stores stay inside the arrays."""
+
+    tiling: Tiling
+    #: The length of a row.
+    length: int
+    #: The first of these rows, counted from the program's first.
+    start: Any = 0
+    #: For each of these rows, whether the array has it.
+    in_array: Any = None
+
+    def load_piece(self, refs: Tile, piece: int) -> Tile:
+        """The elements and columns of one piece."""
+        refs = dataclasses.replace(refs, rows={})
+        tile, in_row = (
+            _by_kind(functools.partial(self.load, piece=piece), refs),
+            self._in_row(piece),
+        )
+        if in_row is None or "real" in tile.columns:  # Beyond the array, `real` loads as 0.
+            return tile
+        return tile.adding(columns={"real": in_row.astype(tile.dtype)})
+
+    def load(self, kind: str, ref: Any, piece: int = 0) -> Array:
+        part, mask = self._part(kind, ref, piece)
+        return triton.load(part, mask=mask, other=None if mask is None else 0.0)
+
+    def store(self, kind: str, ref: Any, value: Array, piece: int = 0) -> None:
+        part, mask = self._part(kind, ref, piece)
+        triton.store(part, value.astype(ref.dtype), mask=mask)
+
+    def _part(self, kind: str, ref: Any, piece: int) -> tuple[Any, Any]:
+        """The part of `ref` that a piece of these rows covers, and its mask if it needs one."""
+        rows = pl.ds(self.start, self.tiling.block_rows)
+        if kind == "rows":
+            return ref.at[rows, :], self.in_array
+        columns, in_row = pl.ds(piece * self.tiling.piece, self.tiling.piece), self._in_row(piece)
+        if kind == "columns":
+            return ref.at[:, columns], in_row
+        return ref.at[rows, columns], self.in_array if in_row is None else self.in_array & in_row
+
+    def _in_row(self, piece: int) -> Array | None:
+        """Which columns of a piece the row has, or `None` if it has them all."""
+        size, left = self.tiling.piece, self.length - piece * self.tiling.piece
+        return None if left >= size else lax.iota(np.int32, size)[None] < left
 
 
 def _by_kind(f: Any, tile: Tile) -> Tile:

@@ -137,8 +137,8 @@ def _norm(
 
 
 def _row_statistics(job: _norm_core.Job, tile: Tile, b: Padded) -> NormStats:
-    names = ("rstd", "pivot", "shift") if tile.centered else ("rstd",)
-    found = tile.rows or _norm_core.by_row(job.backend, _norm_math.statistics, names, tile)
+    names = _norm_math.statistics(tile)
+    found = tile.rows or _norm_core.by_row(job.backend, names, tile)
     mean = found["pivot"] + found["shift"] if tile.centered else None
     rows = b._splits[:-1]
     return NormStats(*(v if v is None else b._like(v[..., 0], rows) for v in (mean, found["rstd"])))

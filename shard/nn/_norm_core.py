@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,16 +14,19 @@ from collectives import _compat, _options
 from shard._split import AnySplit, Axes, Split
 from shard.nn import _norm_math as formulas
 from shard.nn import _passes
-from shard.nn._norm_math import Pass, Tile
+from shard.nn._backend import Pallas, Xla
+from shard.nn._norm_math import Named, Pass, Tile
 from shard.nn._transpose import transposed_by
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    backend: Any
-    #: That of the result.
+    """The settings of one call of a norm, which its derivatives need too."""
+
+    backend: Xla | Pallas
+    #: The dtype of the result.
     dtype: Any
-    #: Those that split the normalised dimension.
+    #: The axes that split the normalised dimension.
     axes: Axes
     # Derivatives are traced late, maybe after the map and the block that set these have ended.
     bound: tuple[Any, ...] = dataclasses.field(
@@ -34,7 +38,7 @@ class Job:
 def with_global_statistics(job: Job, tile: Tile, split: AnySplit) -> Tile:
     """Combine each rank's count, mean and squared deviation, by one collective."""
     names = ("pivot", "shift", "squares") if tile.centered else ("squares",)
-    own = by_row(job.backend, formulas.moments, names, tile)
+    own = by_row(job.backend, names, tile)
     if not isinstance(split, Split):
         own["count"] = jnp.broadcast_to(split.length().astype(tile.dtype), own["squares"].shape)
     packed = jnp.concatenate(list(own.values()), -1)
@@ -53,12 +57,13 @@ def with_global_statistics(job: Job, tile: Tile, split: AnySplit) -> Tile:
         means = jnp.where(count > 0, each["pivot"] - found["pivot"] + each["shift"], 0)
         found["shift"] = (count * means).sum(0) * found["share"]
         squares += (count * jnp.square(means - found["shift"])).sum(0)
-    found["rstd"] = lax.rsqrt(squares * found["share"] + tile.eps)
+    found["rstd"] = formulas.rstd(tile, squares, found["share"])
     return tile.adding(rows={k: jnp.broadcast_to(v, squares.shape) for k, v in found.items()})
 
 
-def by_row(backend: Any, f: Any, names: tuple[str, ...], tile: Tile) -> dict[str, Array]:
-    passes = [_entry(f, name) for name in names]
+def by_row(backend: Xla | Pallas, names: tuple[str, ...], tile: Tile) -> Named:
+    """These entries of the tile's `survey`."""
+    passes = [formulas.entry(name) for name in names]
     return dict(zip(names, _passes.run(backend, passes, tile), strict=True))
 
 
@@ -74,9 +79,9 @@ def _normalise_jvp(job: Job, primals: tuple[Tile], tangents: tuple[Tile]) -> tup
     names = _parameters(tile)
     unscaled = {name: value for name, value in tile.columns.items() if name not in names}
     along = dataclasses.replace(tile, columns=unscaled).adding(elements={"u": change.elements["x"]})
-    projected = formulas.project(_with_global_means(job, along, formulas.sums))
-    result = projected * tile.columns["gamma"]
-    result += formulas.standardised(tile)[0] * change.columns["gamma"]
+    along = formulas.surveyed(_with_global_means(job, along, lambda t: formulas.surveyed(t).rows))
+    result = formulas.project(along) * tile.columns["gamma"]
+    result += formulas.standardised(along) * change.columns["gamma"]
     result = result + change.columns["beta"] if "beta" in names else result
     inputs = [change.elements["x"], *(change.columns[name] for name in names)]
     backward = functools.partial(_backward, job)
@@ -84,28 +89,22 @@ def _normalise_jvp(job: Job, primals: tuple[Tile], tangents: tuple[Tile]) -> tup
 
 
 def _backward(job: Job, tile: Tile, cotangent: Array) -> list[Array]:
-    names = ("along_x", "along_1")[: 1 + tile.centered]
-    sums = functools.partial(by_row, job.backend, formulas.sums, names)
-    tile = _with_global_means(job, tile.adding(elements={"u": cotangent}), sums)
+    survey = functools.partial(by_row, job.backend, formulas.means(tile))
+    tile = _with_global_means(job, tile.adding(elements={"u": cotangent}), survey)
     passes = [Pass(formulas.project, "elements", tile.elements["x"].dtype)]
     passes += [Pass(terms, "columns") for terms in (formulas.gamma_terms, formulas.beta_terms)]
     return _passes.run(job.backend, passes[: 1 + len(_parameters(tile))], tile)
 
 
-def _with_global_means(job: Job, tile: Tile, sums: Any) -> Tile:
+def _with_global_means(job: Job, tile: Tile, survey: Callable[[Tile], Named]) -> Tile:
+    """Add up each rank's part of the means that `project` needs, by one collective."""
     if not job.axes:
         return tile
-    own = sums(tile)
+    own, names = survey(tile), formulas.means(tile)
     with _compat.rebinding(job.bound), collectives.options(**dataclasses.asdict(job.options)):
-        totals = collectives.psum(jnp.concatenate(list(own.values()), -1), job.axes)
-    means = jnp.split(totals * tile.rows["share"], len(own), -1)
-    return tile.adding(rows=dict(zip(own, means, strict=True)))
+        means = collectives.psum(jnp.concatenate([own[name] for name in names], -1), job.axes)
+    return tile.adding(rows=dict(zip(names, jnp.split(means, len(names), -1), strict=True)))
 
 
 def _parameters(tile: Tile) -> list[str]:
     return [name for name in ("gamma", "beta") if name in tile.columns]
-
-
-@functools.cache
-def _entry(f: Any, name: str) -> Pass:
-    return Pass(lambda tile: f(tile)[name], "rows")

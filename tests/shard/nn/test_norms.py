@@ -12,12 +12,15 @@ from jax.sharding import PartitionSpec as P
 import shard
 from collectives import nccl
 from shard import nn
-from shard.nn import _backend
+from shard.nn import _backend, _norm_tiling
 from tests.shard.helpers import assert_agrees, mapped
 from tests.support import assert_close, communication, make_mesh, normal
 
 KERNEL = nn.Pallas(block_rows=2, interpret=True)
-BACKENDS = pytest.mark.parametrize("backend", ["xla", KERNEL], ids=["xla", "pallas"])
+GPU_FORM, TPU_FORM = _backend.Xla("cuda"), _backend.Xla("tpu")
+BACKENDS = pytest.mark.parametrize(
+    "backend", ["xla", GPU_FORM, KERNEL], ids=["xla", "gpu form", "pallas"]
+)
 CENTERED = pytest.mark.parametrize("centered", [True, False], ids=["layer", "rms"])
 TOLERANCES = {
     "float32": (1.3e-6, 1e-5),
@@ -44,12 +47,17 @@ def standardise(xp, centered, x, eps=None):
 
 
 def in_float64(centered, x, gamma, beta, dy):
-    """The result and the gradients, from each row's whole Jacobian."""
+    """The result and the gradients, from each row's whole Jacobian if that is small."""
     x, gamma, beta, dy = map(np.float64, (x, gamma, beta, dy))
     (standard, _, rstd), n = standardise(np, centered, x), x.shape[1]
-    outer = standard[:, :, None] * standard[:, None]
-    jacobian = (np.eye(n) - (centered + outer) / n) * rstd[..., None]
-    dx = np.einsum("ri,rij->rj", dy * gamma, jacobian)
+    u = dy * gamma
+    if n < 100:
+        outer = standard[:, :, None] * standard[:, None]
+        jacobian = (np.eye(n) - (centered + outer) / n) * rstd[..., None]
+        dx = np.einsum("ri,rij->rj", u, jacobian)
+    else:
+        along_1, along_x = (v.mean(1, keepdims=True) for v in (u, u * standard))
+        dx = (u - centered * along_1 - standard * along_x) * rstd
     return standard * gamma + centered * beta, dx, (dy * standard).sum(0), centered * dy.sum(0)
 
 
@@ -92,6 +100,105 @@ def test_values_and_gradients_in_each_dtype(backend, centered, dtypes):
 def test_blocks_with_an_empty_shard_at_mean_1e4(backend, centered, split):
     f = on_mesh(functools.partial(ours, centered, backend=backend), split)
     assert_equals_float64(f, centered, 1e4 * centered + normal(5, 9), *normal(2, 9, seed=1))
+
+
+EVERY_FORM = pytest.mark.parametrize(
+    "backend",
+    ["xla", GPU_FORM, TPU_FORM, nn.Pallas(interpret=True)],
+    ids=["xla", "gpu form", "tpu form", "pallas"],
+)
+
+
+@EVERY_FORM
+@pytest.mark.parametrize("width", [771, 4544, 16385])
+def test_long_rows_at_mean_1e4(backend, width):
+    f = functools.partial(nn.layer_norm, backend=backend)
+    assert_equals_float64(f, True, 1e4 + normal(3, width), *normal(2, width, seed=1))
+
+
+@EVERY_FORM
+@pytest.mark.parametrize("split", [None, "hidden"])
+@pytest.mark.parametrize(("mean", "outlier"), [(0, 1e6), (1e4, 0)])
+def test_an_outlier_in_any_position_costs_no_accuracy(backend, split, mean, outlier):
+    x = np.float32(np.where(np.eye(301), outlier, mean + normal(301, 301)))
+    args = x, *normal(2, 301, seed=1)
+
+    def body(*args):
+        y, stats = nn.layer_norm(*args, backend=backend, return_stats=True)
+        return y, stats.rstd
+
+    f = on_mesh(body, split, (P(None, "i"), P())) if split else body
+    y, rstd = jax.jit(f)(*args)
+    assert_within(y, in_float64(True, *args, x)[0], "float32")
+    np.testing.assert_allclose(rstd, standardise(np, True, np.float64(x))[2][:, 0], 1.3e-6)
+    # The gradient of `x` is as small as `rstd`, so scale it up to where the tolerance means much.
+    dy = normal(301, 301, seed=3) / np.asarray(rstd)[:, None]
+    dx = jax.jit(jax.grad(lambda x: (f(x, *args[1:])[0] * dy).sum()))(x)
+    assert_within(dx, in_float64(True, *args, dy)[1], "float32")
+
+
+@CENTERED
+@pytest.mark.parametrize("split", [None, "hidden"])
+@pytest.mark.parametrize(
+    ("block_rows", "num_warps", "width"),
+    [(None, None, 1100), (8, 1, 1100), (None, 8, 300), (None, None, 8200)],
+)
+def test_the_kernel_covers_rows_in_pieces(centered, split, block_rows, num_warps, width):
+    f = functools.partial(ours, centered, backend=nn.Pallas(block_rows, num_warps, True))
+    f = on_mesh(f, split) if split else f
+    assert_equals_float64(f, centered, normal(19, width), *normal(2, width, seed=1))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_pieces_of_a_row_are_at_most_a_quarter_longer_than_it(dtype):
+    for width in range(768, 16385):
+        tiling = _norm_tiling.choose(nn.Pallas(), width, dtype)
+        assert width <= tiling.pieces * tiling.piece < 1.25 * width
+
+
+@pytest.mark.parametrize(
+    ("settings", "width", "expected"),
+    [
+        (nn.Pallas(), 768, (1, 1)),
+        (nn.Pallas(), 4544, (1, 8)),
+        (nn.Pallas(4, 2), 4096, (4, 2)),
+        (nn.Pallas(block_rows=2), 4096, (2, 8)),
+        (nn.Pallas(num_warps=2), 4096, (1, 2)),
+        (nn.Pallas(num_warps=4), 768, (4, 4)),
+    ],
+)
+def test_settings_that_are_given_win_and_the_rest_follow(settings, width, expected):
+    assert _norm_tiling.choose(settings, width, "float32")[:2] == expected
+
+
+@BACKENDS
+@CENTERED
+def test_an_eager_vmap_gives_each_examples_gradients(backend, centered):
+    def both_ways(dy, x, gamma):
+        y, pull_back = jax.vjp(functools.partial(ours, centered, backend=backend), x, gamma, beta)
+        return y, *pull_back(dy)
+
+    dy, x, gamma, beta = normal(2, 3, 9, seed=3), 1e4 + normal(2, 3, 9), normal(2, 9), normal(9)
+    for i, results in enumerate(zip(*jax.vmap(both_ways)(dy, x, gamma), strict=True)):
+        expected = in_float64(centered, x[i], gamma[i], beta, dy[i])
+        for result, exact in zip(results, expected, strict=True):
+            assert_within(result, exact, "float32")
+
+
+def test_one_traced_program_lowers_to_each_platforms_form():
+    def both_ways(x, gamma):
+        return jax.vjp(nn.layer_norm, x, gamma, gamma)[1](x)
+
+    args = normal(5, 9), normal(9)
+    traced = jax.jit(both_ways).trace(*args)
+    for platform in ("cpu", "cuda", "rocm", "tpu"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        has_barrier, has_merge = "optimization_barrier" in text, "reducer(" in text
+        assert (has_barrier, has_merge) == (platform == "cpu", platform in ("cuda", "rocm"))
+    exported = jax.export.export(jax.jit(both_ways), platforms=("cuda", "cpu", "tpu"))(*args)
+    expected = in_float64(True, *args, args[1], args[0])[1:]
+    for result, exact in zip(exported.call(*args), expected, strict=True):
+        assert_within(result, exact, "float32")
 
 
 @BACKENDS
@@ -141,12 +248,13 @@ def test_statistics_along_the_first_axis_with_no_eps(backend, split):
     assert_agrees(f, whole, normal(5, 9), *normal(2, 9, seed=1))
 
 
+@BACKENDS
 @CENTERED
-def test_a_dimension_of_run_time_length(centered):
+def test_a_dimension_of_run_time_length(backend, centered):
     def parallel(x, gamma):
         length = x.offset(0) % 3
         rows, scale = (shard.ragged(b.data, length, "i") for b in (x, gamma))
-        return shard.sum(ours(centered, rows, scale, None, axis=0) ** 3, 0)
+        return shard.sum(ours(centered, rows, scale, None, axis=0, backend=backend) ** 3, 0)
 
     def whole(x, gamma):
         real = np.array([2, 3, 4])
@@ -284,3 +392,17 @@ def test_an_explicit_axis_may_split_the_normalised_dimension_of_a_plain_array():
         x, dy = jax.device_put([normal(2, 8), normal(2, 8, seed=1)], P(None, "i"))
         gradient = jax.jit(jax.grad(lambda gamma: (nn.rms_norm(x, gamma) * dy).sum()))(normal(8))
     assert_within(gradient, in_float64(False, x, normal(8), 0, dy)[2], "float32")
+
+
+@pytest.mark.parametrize("backend", ["xla", GPU_FORM], ids=["xla", "gpu form"])
+@pytest.mark.parametrize("spec", [P("i"), P(None, "i")], ids=["rows", "hidden"])
+def test_a_layer_norm_over_explicit_axes(backend, spec):
+    def both_ways(dy, *args):
+        y, pull_back = jax.vjp(functools.partial(nn.layer_norm, backend=backend), *args)
+        return y, *pull_back(dy)
+
+    x, dy, parameters = 1e4 + normal(8, 16), normal(8, 16, seed=3), normal(2, 16, seed=1)
+    with jax.set_mesh(jax.make_mesh((8,), ("i",))):
+        results = jax.jit(both_ways)(*jax.device_put([dy, x], spec), *parameters)
+    for result, exact in zip(results, in_float64(True, x, *parameters, dy), strict=True):
+        assert_within(result, exact, "float32")
