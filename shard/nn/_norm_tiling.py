@@ -11,13 +11,13 @@ import numpy as np
 from shard.nn._backend import Pallas
 
 _THREADS_PER_WARP = 32
-#: The bytes of one operand that a thread holds, in the dtype of the arithmetic: 32 elements in f32.
-_BYTES_PER_THREAD = 128
+#: How many loads of each operand a thread holds: up to 32 elements, with arithmetic in f32.
+_LOADS_PER_THREAD = 8
 #: The bytes of a thread's widest load. Narrower operands load as many elements as `gamma` does,
 #: since operands that differ in this have to be rearranged through shared memory.
 _BYTES_PER_LOAD = 16
-#: With more warps than this, a thread gets too few registers to keep sums by column.
-_MOST_WARPS_SUMMING = 8
+#: The most bytes of rows, in the dtype of the arithmetic, that leave registers for sums by column.
+_MOST_BYTES_SUMMING = 32768
 #: CUDA's limit on the warps of a program.
 _MOST_WARPS = 32
 #: The kernel's code grows with the number of pieces, so beyond this they get longer.
@@ -57,7 +57,10 @@ def choose(settings: Pallas, length: int, dtype: Any) -> Tiling:
     A row gets the fewest warps that can hold it, since they must wait for each other to sum it.
     """
     itemsize, width = np.dtype(dtype).itemsize, 1 << (length - 1).bit_length()
-    per_warp = _THREADS_PER_WARP * _BYTES_PER_THREAD // itemsize
+    per_load = _BYTES_PER_LOAD // itemsize
+    if length % per_load:  # Such rows are not aligned, so need more addresses for as many elements.
+        per_load //= 2
+    per_warp = _THREADS_PER_WARP * _LOADS_PER_THREAD * per_load
     block_rows = settings.block_rows or max(1, (settings.num_warps or 1) * per_warp // width)
     held = block_rows * width
     if held > _LARGEST_BLOCK:
@@ -68,8 +71,8 @@ def choose(settings: Pallas, length: int, dtype: Any) -> Tiling:
     num_warps = settings.num_warps or min(_ceil_div(held, per_warp), _MOST_WARPS)
     # A piece is one load by each of a row's threads.
     threads_per_row = max(1, num_warps * _THREADS_PER_WARP // block_rows)
-    piece = min(width, max(threads_per_row * _BYTES_PER_LOAD // itemsize, width // _MOST_PIECES))
-    has_room_for_sums = held <= min(num_warps, _MOST_WARPS_SUMMING) * per_warp
+    piece = min(width, max(threads_per_row * per_load, width // _MOST_PIECES))
+    has_room_for_sums = held <= min(num_warps * per_warp, _MOST_BYTES_SUMMING // itemsize)
     return Tiling(block_rows, num_warps, piece, _ceil_div(length, piece), has_room_for_sums)
 
 
