@@ -80,23 +80,27 @@ def survey(known: Tile, sweep: Sweep, share: Any) -> Named:
         found["pivot"] = lax.stop_gradient(jnp.minimum(rough, jnp.finfo(known.dtype).max))
 
     def terms(t: Tile) -> Named:
-        d, wanted = _real(t, _x(t) - found["pivot"] if t.centered else _x(t)), {}
+        deviation = _real(t, _x(t) - found["pivot"] if t.centered else _x(t))
+        wanted: Named = {}
         if needs_statistics:
-            wanted |= {"dd": d * d} | ({"d": d} if t.centered else {})
+            wanted |= {"squares": deviation * deviation}
+            wanted |= {"deviations": deviation} if t.centered else {}
         if needs_means:
-            wanted |= {"ud": weighted(t) * d} | ({"u": weighted(t)} if t.centered else {})
+            wanted |= {"products": weighted(t) * deviation}
+            wanted |= {"u": weighted(t)} if t.centered else {}
         return wanted
 
     sums = sweep(terms) if needs_statistics or needs_means else {}
     # The sums are about the pivot. It is so near the mean that moving them there cancels nothing.
     if needs_statistics:
-        found["squares"] = sums["dd"]
+        found["squares"] = sums["squares"]
         if known.centered:
-            found["shift"] = sums["d"] * share
-            found["squares"] = jnp.maximum(sums["dd"] - found["shift"] * sums["d"], 0)
+            found["shift"] = sums["deviations"] * share
+            excess = found["shift"] * sums["deviations"]
+            found["squares"] = jnp.maximum(sums["squares"] - excess, 0)
         found["rstd"] = rstd(known, found["squares"], share)
     if needs_means:
-        product = sums["ud"]
+        product = sums["products"]
         if known.centered:
             found["along_1"] = sums["u"] * share
             product -= found["shift"] * sums["u"]
