@@ -247,9 +247,11 @@ def padded(
     split: tuple[int, tuple[int, ...] | None] | tuple[None, None] = (None, None),
     concat: tuple[int, tuple[int, ...] | None] | tuple[None, None] = (None, None),
     invariant: bool = False,
+    disjoint: bool = False,
 ) -> Array:
     """For `shard`: a tiled call, given each dimension with its ranks' real lengths, if known."""
-    op = _validate.describe(kind, axis_name).replace(tiled=True, invariant=invariant)
+    op = _validate.describe(kind, axis_name)
+    op = op.replace(tiled=True, invariant=invariant, disjoint=disjoint)
     needs = Needs(cut=split[1], joined=concat[1])
     return _call(op.replace(split=split[0], concat=concat[0], needs=needs), x)
 

@@ -56,6 +56,7 @@ def _transpose(cotangents: Sequence[Any], *xs: Any, op: Collective) -> list[Any]
 
 
 def _pull(op: Collective, cts: list[Array]) -> list[Array]:
+    op = op.replace(disjoint=False)  # That holds of the terms, and not of their cotangents.
     if op.kind == "pvary":
         return bind(op.over(op.typed).to("psum", invariant=True), cts)
     if op.perm is not None:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import jax
 from jax._src import config, core, distributed, source_info_util, xla_bridge
+from jax._src import mesh as mesh_lib
 from jax._src.lib import _jax
 from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
@@ -29,6 +30,15 @@ def is_tracing() -> bool:
 
 def backend_has_started() -> bool:
     return xla_bridge.backends_are_initialized()
+
+
+def concrete_mesh() -> Any:
+    """The mesh of `jax.set_mesh`, or an empty one. `jax.sharding.get_mesh` refuses under `jit`."""
+    return mesh_lib.get_concrete_mesh()
+
+
+def is_compile_only(device: Any) -> bool:
+    return device.client.runtime_type == "compile_only_runtime"
 
 
 def refuse_as_array(cls: type, message: Callable[[Any], str]) -> None:

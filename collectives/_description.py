@@ -68,6 +68,8 @@ class Collective:
     source: int | None = None
     perm: tuple[tuple[int, int], ...] | None = None
     needs: Needs = Needs()
+    #: Whether at most one rank's term of each sum is not zero, so that no addition rounds.
+    disjoint: bool = False
 
     @property
     def size(self) -> int:

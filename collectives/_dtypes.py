@@ -38,6 +38,28 @@ def is_emulated(dtype: Any) -> bool:
     return is_narrow_float(dtype) and dtype != np.float16
 
 
+def orders_as_integers(dtype: Any) -> bool:
+    """Whether this float is a sign and a magnitude, with NaN for the largest magnitude."""
+    if is_sub_byte(dtype):
+        return False
+    largest = np.array(np.iinfo(f"int{8 * dtype.itemsize}").max, f"int{8 * dtype.itemsize}")
+    return bool(np.isnan(largest.view(dtype)))
+
+
+def limit(dtype: Any, *, highest: bool) -> Any:
+    """The value that no other of this dtype exceeds, or falls below."""
+    if dtype == np.bool_:
+        return highest
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.array(jnp.iinfo(dtype).max if highest else jnp.iinfo(dtype).min, dtype)
+    infinity = np.inf if highest else -np.inf
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return complex(infinity, infinity)
+    if np.isinf(np.array(infinity, dtype)):
+        return infinity
+    return jnp.finfo(dtype).max if highest else jnp.finfo(dtype).min
+
+
 def accumulator(dtype: Any) -> Any:
     """The dtype in which values of this one are combined."""
     if is_narrow_float(dtype):
@@ -59,8 +81,6 @@ def as_bits(move: Move, x: Array) -> Array:
     """Apply `move` to the bits of `x`, as integers. Keys and complex gain a last dimension."""
     if is_key(x.dtype):
         return jax.random.wrap_key_data(move(jax.random.key_data(x)), impl=jax.random.key_impl(x))
-    if is_sub_byte(x.dtype):  # None of these has a NaN, so widening loses nothing.
-        return widened(lambda wide: as_bits(move, wide), x)
     if is_complex(x.dtype):
         parts = as_bits(move, jnp.stack([x.real, x.imag], axis=-1))
         return lax.complex(parts[..., 0], parts[..., 1])
@@ -83,7 +103,7 @@ def exactly(move: Move, x: Array) -> Array:
 
 
 def _to_unsigned(x: Array) -> Array:
-    return lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+    return lax.bitcast_convert_type(x, f"uint{jax.dtypes.itemsize_bits(x.dtype)}")
 
 
 # A bit cast has no derivative. So `exactly` stands in for each narrow float with the f32 whose

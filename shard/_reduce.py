@@ -12,6 +12,7 @@ from jax import lax
 
 import collectives
 from collectives import _compat
+from collectives._dtypes import limit
 from shard import _elementwise, _padded
 from shard._padded import Padded
 from shard._split import Axes
@@ -140,20 +141,6 @@ def inexact(dtype: Any) -> Any:
 
 def cast(x: Any, dtype: Any) -> Any:
     return _elementwise.apply(lambda data: jnp.asarray(data).astype(dtype), x)
-
-
-def limit(dtype: Any, *, highest: bool) -> Any:
-    """The value that no other of this dtype exceeds, or falls below."""
-    if dtype == np.bool_:
-        return highest
-    if jnp.issubdtype(dtype, jnp.integer):
-        return np.array(jnp.iinfo(dtype).max if highest else jnp.iinfo(dtype).min, dtype)
-    infinity = np.inf if highest else -np.inf
-    if jnp.issubdtype(dtype, jnp.complexfloating):
-        return complex(infinity, infinity)
-    if np.isinf(np.array(infinity, dtype)):
-        return infinity
-    return jnp.finfo(dtype).max if highest else jnp.finfo(dtype).min
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))

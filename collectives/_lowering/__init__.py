@@ -1,5 +1,6 @@
 """The lowering rule: pack small operands, and run the strategy that the table picks for each."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -10,7 +11,7 @@ from jax.interpreters import mlir
 
 from collectives import _compat, _dtypes
 from collectives._description import Collective
-from collectives._lowering import packing, table
+from collectives._lowering import nodes, packing, table
 from collectives._lowering.case import Case, Target
 from collectives._primitives import PRIMITIVES, by_key, outlived
 
@@ -28,6 +29,9 @@ def _rule(platform: str, ctx: Any, *args: Any, op: Collective) -> Any:
     target = Target(
         platform, tuple(context.mesh.shape.items()), bool(spread), None if exported else processes
     )
+    if target.accelerator:
+        backend = None if exported else ctx.module_context.backend
+        target = dataclasses.replace(target, nodes=nodes.of_mesh(platform, context.mesh, backend))
     return _compat.lower_untyped(functools.partial(_lower, op, target), ctx, *args)
 
 
@@ -52,5 +56,5 @@ def _empty(op: Collective, x: Array) -> Array:
 
 for _primitive in PRIMITIVES.values():
     mlir.register_lowering(_primitive, functools.partial(_rule, "other"))
-    for _platform in ("cpu", "gpu"):
+    for _platform in ("cpu", "gpu", "tpu"):
         mlir.register_lowering(_primitive, functools.partial(_rule, _platform), platform=_platform)

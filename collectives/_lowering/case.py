@@ -4,9 +4,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from jax import Array, lax
 
 from collectives._description import Collective, Mesh
+from collectives._lowering import nodes
+
+#: A TPU slice is one torus, whatever its hosts. But an all-to-all loads a link in proportion to
+#: the distance that it spans, so only a group of up to this many chips counts as one node.
+_CLOSE_TPUS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +23,12 @@ class Target:
     partly_manual: bool = False
     #: How many the job has. `None` in an export, which may run anywhere.
     processes: int | None = None
+    #: A label for the node of each device of the mesh. Empty on a CPU.
+    nodes: tuple[int, ...] = ()
+
+    @property
+    def accelerator(self) -> bool:
+        return self.platform in ("gpu", "tpu")
 
     @property
     def over_sockets(self) -> bool:
@@ -43,9 +55,23 @@ class Case:
         return self.target.platform == "cpu"
 
     @property
+    def gpu(self) -> bool:
+        return self.target.platform == "gpu"
+
+    @property
+    def tpu(self) -> bool:
+        return self.target.platform == "tpu"
+
+    @property
     def divisible(self) -> bool:
         """Whether the operand can be flattened and cut into equal pieces, one per rank."""
         return self.op.equal_groups and not self.target.partly_manual
+
+    def node_grid(self) -> np.ndarray:
+        """The positions within a group, with a row for each node."""
+        if self.tpu and self.op.group_size <= _CLOSE_TPUS:
+            return np.arange(self.op.group_size)[None]
+        return nodes.grid(self.op, self.target.mesh, self.target.nodes)
 
     def rank(self) -> Array:
         return lax.axis_index(self.op.axes)

@@ -3,13 +3,14 @@
 import functools
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from collectives import _dtypes, _meaning, _ordered
-from collectives._description import EXTREMA
+from collectives._description import EXTREMA, Collective
 from collectives._lowering.case import Case
 from collectives._primitives import is_source
 
@@ -20,14 +21,55 @@ def bits(case: Case) -> Array:
 
 
 def widen(case: Case) -> Array:
-    """Reduce in a wider dtype, and round once."""
-    return _dtypes.widened(functools.partial(case.step, case.op), case.x)
+    """Work in a wider dtype, and round once."""
+
+    def step(wide: Array) -> Array:
+        # XLA:TPU would fold the conversions into the collective, and send partial sums as bf16.
+        folds = case.tpu and case.dtype == jnp.bfloat16
+        return case.step(case.op, lax.optimization_barrier(wide) if folds else wide)
+
+    return _dtypes.widened(step, case.x)
 
 
 def exchange(case: Case) -> Array:
     """Send each rank the terms of its piece, add them there in rank order, and gather."""
     to_owners = case.op.to("all_to_all", split=0, concat=0)
-    return _reduce_by_pieces(case, lambda pieces: list(case.step(to_owners, pieces)))
+    return _by_pieces(case, lambda pieces: _combine(case, list(case.step(to_owners, pieces))))
+
+
+def exchange_by_node(case: Case) -> Array:
+    """`exchange` within each node first, so that only one term for each node crosses the network.
+
+    In the grid of ranks, a row is a node. A rank collects its node's terms of the pieces of its
+    whole column, and then meets only that column.
+    """
+    op, grid = case.op, case.node_grid()
+    within, between = exchanges_by_node(op, grid)
+
+    def own_piece(pieces: Array) -> Array:
+        terms = case.step(within, pieces[grid.T])  # (from: in this node, to: in this column, ...)
+        if op.kind in EXTREMA:
+            return _extremum(case, list(case.step(between, _extremum(case, list(terms)))))
+        if not partial_sums_are_smaller(grid, case.dtype):
+            return _add(case, list(lax.collapse(case.step(between.replace(split=1), terms), 0, 2)))
+        total = case.step(between.to("reduce_scatter", split=0), _total(list(terms)))
+        return _finish(case, total)
+
+    return _by_pieces(case, own_piece)
+
+
+def exchanges_by_node(op: Collective, grid: np.ndarray) -> list[Collective]:
+    """The all-to-all within each row of `grid`, and that within each column."""
+    lines = (np.take(op.rank_groups, g, axis=1).reshape(-1, g.shape[1]) for g in (grid, grid.T))
+    return [
+        op.to("all_to_all", groups=tuple(map(tuple, ranks.tolist())), split=0, concat=0)
+        for ranks in lines
+    ]
+
+
+def partial_sums_are_smaller(grid: np.ndarray, dtype: Any) -> bool:
+    """Whether a node's sum in f32 takes no more bytes than its terms. Two fp8 terms take fewer."""
+    return _dtypes.accumulator(dtype).itemsize <= grid.shape[1] * dtype.itemsize
 
 
 def swap(case: Case) -> Array:
@@ -39,11 +81,11 @@ def swap(case: Case) -> Array:
     perm = tuple(send for a, b in case.op.rank_groups for send in ((a, b), (b, a)))
     to_peer = case.op.to("ppermute", groups=None, perm=perm)
 
-    def terms(pieces: Array) -> list[Array]:
+    def own_piece(pieces: Array) -> Array:
         own = is_source(case.op.replace(source=1), case.rank()).astype(np.int32)
-        return [pieces[own], case.step(to_peer, pieces[1 - own])]
+        return _combine(case, [pieces[own], case.step(to_peer, pieces[1 - own])])
 
-    return _reduce_by_pieces(case, terms)
+    return _by_pieces(case, own_piece)
 
 
 def gather_all(case: Case) -> Array:
@@ -53,9 +95,29 @@ def gather_all(case: Case) -> Array:
     return results if _meaning.has_one_result(case.op) else results[case.rank()]
 
 
+def slots(case: Case) -> Array:
+    """Reduce over all ranks at once, in a buffer that has a slot for each group."""
+    op, x = case.op, case.x
+    own = jnp.asarray(slot_of_each_rank(op))[case.rank()]
+    empty = jnp.full_like(x, neutral(op.kind, x.dtype))
+    buffer = jnp.stack([jnp.where(own == slot, x, empty) for slot in range(len(op.rank_groups))])
+    return case.step(op.replace(groups=None), buffer)[own]
+
+
+def slot_of_each_rank(op: Collective) -> np.ndarray:
+    groups, slot = op.rank_groups, np.empty(op.size, np.int32)
+    slot[np.concatenate(groups)] = np.repeat(range(len(groups)), [*map(len, groups)])
+    return slot
+
+
+def neutral(kind: str, dtype: Any) -> Any:
+    """The term that changes no result of this kind."""
+    return _dtypes.limit(dtype, highest=kind == "pmin") if kind in EXTREMA else 0
+
+
 def ordered_integers(case: Case) -> Array:
     """Compare floats as integers of the same order, with NaN at the winning end."""
-    return _from_keys(case, case.step(case.op, _keys(case, case.x)))
+    return _from_keys(case.step(case.op, _keys(case, case.x)), case.dtype)
 
 
 def masked_sum(case: Case) -> Array:
@@ -88,30 +150,42 @@ def tree(case: Case) -> Array:
     return _dtypes.as_bits(send, case.x) if _dtypes.is_emulated(case.dtype) else send(case.x)
 
 
-def _reduce_by_pieces(case: Case, terms_of_own_piece: Callable[[Array], list[Array]]) -> Array:
+def _by_pieces(case: Case, own_piece: Callable[[Array], Array]) -> Array:
+    """A reduction, given how a rank gets its finished piece from its operand's pieces."""
     op = case.op
-
-    def own_piece(pieces: Array) -> Array:
-        return (_extremum if op.kind in EXTREMA else _add)(case, terms_of_own_piece(pieces))
-
     if op.split is None:
         return _scatter_and_gather(case, own_piece)
     return own_piece(_meaning.cut(case.x, op.split, op.group_size, op.tiled))
 
 
+def _combine(case: Case, terms: list[Array]) -> Array:
+    return (_extremum if case.op.kind in EXTREMA else _add)(case, terms)
+
+
 def _add(case: Case, terms: list[Array]) -> Array:
-    """Written out, this is one vectorised loop. A reduction is up to 20 times slower on CPU."""
-    divisor = len(terms) if case.op.kind == "pmean" else 1
     if case.op.in_order(case.dtype):
-        return _ordered.add(terms, divisor)
-    total = functools.reduce(operator.add, (t.astype(_dtypes.accumulator(t.dtype)) for t in terms))
-    return (total if divisor == 1 else _meaning.mean(case.op, total, divisor)).astype(case.dtype)
+        return _ordered.add(terms, len(terms) if case.op.kind == "pmean" else 1)
+    return _finish(case, _total(terms))
+
+
+def _total(terms: list[Array]) -> Array:
+    """Written out, this is one vectorised loop. A reduction is up to 20 times slower on CPU."""
+    return functools.reduce(operator.add, (t.astype(_dtypes.accumulator(t.dtype)) for t in terms))
+
+
+def _finish(case: Case, total: Array) -> Array:
+    """From the sum of all terms to the result: divide for a mean, and round."""
+    op = case.op
+    result = _meaning.mean(op, total, op.group_size) if op.kind == "pmean" else total
+    return result.astype(case.dtype)
 
 
 def _extremum(case: Case, terms: list[Array]) -> Array:
     """Of floats. Comparing them as floats would flush subnormals."""
     pick = lax.max if case.op.kind == "pmax" else lax.min
-    return _from_keys(case, functools.reduce(pick, (_keys(case, term) for term in terms)))
+    dtype = case.dtype if _dtypes.orders_as_integers(case.dtype) else np.dtype(np.float32)
+    keys = functools.reduce(pick, (_keys(case, term.astype(dtype)) for term in terms))
+    return _from_keys(keys, dtype).astype(case.dtype)
 
 
 def _keys(case: Case, x: Array) -> Array:
@@ -120,8 +194,8 @@ def _keys(case: Case, x: Array) -> Array:
     return jnp.where(jnp.isnan(x), nan, _flip(lax.bitcast_convert_type(x, limits.dtype)))
 
 
-def _from_keys(case: Case, keys: Array) -> Array:
-    return lax.bitcast_convert_type(_flip(keys), case.dtype)
+def _from_keys(keys: Array, dtype: Any) -> Array:
+    return lax.bitcast_convert_type(_flip(keys), dtype)
 
 
 def _flip(pattern: Array) -> Array:
@@ -138,7 +212,10 @@ def _sum_of_source(case: Case, add: Callable[[Array], Array], x: Array) -> Array
 
 
 def _scatter_and_gather(case: Case, scatter: Callable[[Array], Array]) -> Array:
-    """Cut the operand into rows, let `scatter` give each rank one finished row, and gather."""
-    own = scatter(_meaning.rows(case.x, case.op.group_size))
-    whole = case.step(case.op.to("all_gather", concat=0, tiled=True), own)
-    return whole[: case.x.size].reshape(case.x.shape)
+    """Cut the operand into equal pieces, let `scatter` give each rank one finished, and gather."""
+    x, count, gather = case.x, case.op.group_size, case.op.to("all_gather", concat=0, tiled=True)
+    # A TPU stores the last two dimensions in tiles, so that flattening them costs a copy.
+    for dims in range(1, x.ndim) if case.tpu else ():
+        if (rows := lax.collapse(x, 0, dims)).shape[0] % count == 0:
+            return case.step(gather, scatter(_meaning.cut(rows, 0, count, True))).reshape(x.shape)
+    return case.step(gather, scatter(_meaning.rows(x, count)))[: x.size].reshape(x.shape)

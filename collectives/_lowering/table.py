@@ -6,6 +6,7 @@ A row looks only at what all processes agree on: the call, the operand's type an
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -17,6 +18,14 @@ from collectives._lowering.native import native
 
 #: Below this many bytes a collective costs its latency, so one beats two.
 LARGE = 1024 * 1024
+#: The same on a GPU or TPU, in elements, which take 4 MiB as f32. On 8 Hopper GPUs an all-reduce of
+#: that size was measured at 69 us, about as long as a small all-to-all and a small gather together.
+#: From there on, its time grows with its bytes.
+MANY = 1024 * 1024
+#: The floats of a byte for which NCCL has no type, and which XLA does not widen either.
+_UNKNOWN_TO_NCCL = ("float8_e4m3", "float8_e3m4")
+#: These it moves as integers, and cannot reduce.
+_MOVED_ONLY = ("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu")
 
 
 class Row(NamedTuple):
@@ -43,6 +52,43 @@ def _large_on_cpu(case: Case) -> bool:
     return case.cpu and case.divisible and case.nbytes >= LARGE
 
 
+def _large_on_accelerator(case: Case) -> bool:
+    ranks = case.op.group_size
+    elements = case.x.size * (ranks if case.op.kind == "all_gather" else 1)
+    return case.target.accelerator and elements >= MANY and ranks > 1
+
+
+def _worth_exchanging(case: Case) -> bool:
+    return _narrow(case) and _large_on_accelerator(case) and case.divisible
+
+
+def _several_on_several_nodes(case: Case) -> bool:
+    return min(case.node_grid().shape) > 1
+
+
+def _rounds_once_as_it_is(case: Case) -> bool:
+    """Whether XLA's narrow sum makes at most one addition that rounds. NCCL's fp8 saturates."""
+    one_addition = case.op.disjoint or (case.op.group_size == 2 and _large_on_accelerator(case))
+    return case.target.accelerator and _narrow(case) and case.dtype.itemsize == 2 and one_addition
+
+
+def _needs_whole_bytes(case: Case) -> bool:
+    """On types under a byte, XLA:CPU refuses, aborts or garbles. The accelerators pack them."""
+    if not _dtypes.is_sub_byte(case.dtype):
+        return False
+    wanted = _large_on_accelerator(case) or case.op.options.lowering == "native"
+    if not (wanted and case.target.accelerator):
+        return True
+    if case.op.kind in _BROADCAST:  # XLA:GPU would hand NCCL a row that ends within a byte.
+        return case.x.ndim == 0 or case.x.shape[-1] % 4 != 0
+    return case.op.kind not in MOVES and jax.dtypes.itemsize_bits(case.dtype) < 4
+
+
+def _emulated_on_tpu(case: Case) -> bool:
+    """Whether a TPU holds this dtype as several arrays, for which XLA lacks some collectives."""
+    return case.tpu and case.dtype.itemsize >= 8
+
+
 def _pairs(case: Case) -> bool:
     return case.op.equal_groups and case.op.group_size == 2
 
@@ -58,22 +104,22 @@ def _natively_ordered(case: Case) -> bool:
 
 
 def _lacks_broadcast(case: Case) -> bool:
-    return case.target.platform != "gpu" or not case.op.equal_groups
+    return not case.gpu or not case.op.equal_groups
 
 
 _BROADCAST = ("collective_broadcast",)
 _REDUCTIONS = (*SUMS, *EXTREMA)
 
-# Ratios are speed-ups over `jax.lax` at 4 MiB a rank; docs/performance.md has the figures.
+
+# On CPU, ratios are speed-ups over `jax.lax` at 4 MiB a rank. docs/performance.md has the figures.
 TABLE = (
-    # XLA has no collective on keys. On types under a byte it refuses, aborts or garbles.
+    # XLA has no collective on keys, nor on every type of a byte or less.
+    Row(strategies.bits, MOVES, lambda c: _dtypes.is_key(c.dtype), required=True),
+    Row(strategies.bits, MOVES, lambda c: _narrow(c) and _needs_whole_bytes(c), required=True),
+    Row(strategies.widen, (*MOVES, *_REDUCTIONS), _needs_whole_bytes, required=True),
     Row(
-        strategies.bits,
-        MOVES,
-        lambda c: _dtypes.is_key(c.dtype) or _dtypes.is_sub_byte(c.dtype),
-        required=True,
+        strategies.bits, MOVES, lambda c: c.gpu and c.dtype.name in _UNKNOWN_TO_NCCL, required=True
     ),
-    Row(strategies.widen, _REDUCTIONS, lambda c: _dtypes.is_sub_byte(c.dtype), required=True),
     # XLA has no complex minimum or maximum.
     Row(strategies.gather_all, EXTREMA, lambda c: _dtypes.is_complex(c.dtype), required=True),
     # An ordered sum costs nothing extra here, where an exchange takes 2 to 3 times as long.
@@ -93,6 +139,54 @@ TABLE = (
         strategies.widen,
         _REDUCTIONS,
         lambda c: c.cpu and c.target.partly_manual and _emulated(c),
+        required=True,
+    ),
+    # XLA:TPU has no groups of unequal sizes. On complex and 64-bit types it has only some sums.
+    Row(strategies.gather_all, EXTREMA, _emulated_on_tpu, required=True),
+    Row(
+        strategies.slots,
+        ("psum", *EXTREMA),
+        lambda c: c.tpu and not c.op.equal_groups,
+        required=True,
+    ),
+    Row(
+        strategies.exchange,
+        ("reduce_scatter",),
+        lambda c: _emulated_on_tpu(c) and c.dtype != jnp.int64,
+        required=True,
+    ),
+    Row(strategies.exchange, ("psum",), lambda c: c.tpu and c.dtype == jnp.uint64, required=True),
+    # Nor can it give the bits of a 64-bit float, which a masked sum adds.
+    Row(
+        strategies.tree,
+        _BROADCAST,
+        lambda c: c.tpu and c.dtype in (jnp.float64, jnp.complex128),
+        required=True,
+    ),
+    # On a GPU or TPU, a large narrow reduction takes the bytes of `jax.lax`'s, and a little more
+    # across nodes. Only XLA:GPU widens 16-bit integers to compare them.
+    Row(native, ("psum", "reduce_scatter"), _rounds_once_as_it_is),
+    Row(
+        strategies.ordered_integers,
+        EXTREMA,
+        lambda c: (
+            _narrow(c)
+            and _large_on_accelerator(c)
+            and _dtypes.orders_as_integers(c.dtype)
+            and (c.tpu or c.dtype.itemsize == 1)
+        ),
+    ),
+    Row(
+        strategies.exchange_by_node,
+        _REDUCTIONS,
+        lambda c: _worth_exchanging(c) and _several_on_several_nodes(c),
+    ),
+    Row(strategies.exchange, _REDUCTIONS, _worth_exchanging),
+    # NCCL reduces only two of the fp8 types.
+    Row(
+        strategies.widen,
+        _REDUCTIONS,
+        lambda c: c.gpu and c.dtype.name in (*_UNKNOWN_TO_NCCL, *_MOVED_ONLY),
         required=True,
     ),
     # Over Gloo, which copies the operand of a reduce-scatter first: 1.0 to 1.4 times in f32.
@@ -124,8 +218,8 @@ TABLE = (
     ),
     # Only XLA:GPU has the op, and only for groups of one size.
     Row(strategies.masked_sum, _BROADCAST, _lacks_broadcast, required=True),
-    # XLA:CPU widens bf16 and fp8 to move them: 1.5 to 3 times. It leaves f16 alone. XLA:GPU is
-    # not known to keep narrow floats narrow in a broadcast, nor every fp8 type in any op.
+    # XLA:CPU widens bf16 and fp8 to move them: 1.5 to 3 times. It leaves f16 alone. XLA:GPU
+    # widens some fp8 types, and no older release of it is known to keep a broadcast narrow.
     Row(strategies.bits, _BROADCAST, _narrow),
     Row(strategies.bits, MOVES, lambda c: _emulated(c) and (c.cpu or c.dtype.itemsize == 1)),
 )

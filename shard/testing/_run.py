@@ -12,12 +12,12 @@ import numpy as np
 from jax.sharding import AbstractMesh, PartitionSpec
 
 import collectives
+from collectives._dtypes import limit
 from collectives.testing import make_mesh
 from shard import _arguments, _layout, _map, _padded
 from shard._block import Block
 from shard._layout import Layout
 from shard._partition import Partition
-from shard._reduce import limit
 from shard._split import Split
 
 #: What padding is filled with, in turn. Integers get zero, and then their largest value.

@@ -8,6 +8,7 @@ import pytest
 from collectives import pmax, pmin
 from collectives._description import EXTREMA, MOVES, SUMS
 from collectives._lowering import strategies, table
+from collectives._lowering.case import Case
 from tests.collectives.contexts import CONTEXTS, Context, calls
 from tests.support import assert_close, normal
 
@@ -15,7 +16,9 @@ BROADCAST = ("collective_broadcast",)
 KINDS = {
     strategies.bits: MOVES,
     strategies.widen: (*SUMS, *EXTREMA),
-    strategies.exchange: SUMS,
+    strategies.exchange: (*SUMS, *EXTREMA),
+    strategies.exchange_by_node: (*SUMS, *EXTREMA),
+    strategies.slots: ("psum", *EXTREMA),
     strategies.swap: (*SUMS, *EXTREMA),
     strategies.gather_all: ("psum", "pmean", *EXTREMA, "reduce_scatter"),
     strategies.ordered_integers: EXTREMA,
@@ -46,8 +49,11 @@ def test_values_and_gradients(monkeypatch, strategy, grouped):
         return forced if not depth and case.op.kind in KINDS[strategy] else choose(case)
 
     monkeypatch.setattr(table, "choose", outermost_only)
-    pairs = Context("mesh:x,y", {"y": 2, "x": 1 + grouped})
-    context = pairs if strategy is strategies.swap else CONTEXTS["mesh_axes_out_of_order"]
+    context = {
+        strategies.swap: Context("mesh:x,y", {"y": 2, "x": 1 + grouped}),
+        strategies.exchange_by_node: Context("mesh:x,y", {"y": 4, "x": 2}),
+    }.get(strategy, CONTEXTS["mesh_axes_out_of_order"])
+    monkeypatch.setattr(Case, "node_grid", lambda c: np.arange(c.op.group_size).reshape(-1, 2).T)
     cases = [call for call in calls(context.size, grouped).values() if call.name in KINDS[strategy]]
     xs = [normal(context.size, *call.shape) for call in cases]
     expected = [call.oracle(x) for call, x in zip(cases, xs, strict=True)]
