@@ -41,6 +41,11 @@ def value_and_grad(
         args, kwargs = jax.tree.map(_wrap, (args, kwargs))
         return compiled(*args, **kwargs)
 
+    def as_compiled(*args: Any) -> Any:
+        """For the plan of a compiled program: the jitted function that a call runs."""
+        return compiled._on_storage(*jax.tree.map(_wrap, args))
+
+    call._as_compiled = as_compiled  # type: ignore[attr-defined]
     return call
 
 
@@ -59,6 +64,7 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool 
         value, result = both(*args, **kwargs)
         return (result, value[1]) if has_aux else result
 
+    gradient._as_compiled = both._as_compiled  # type: ignore[attr-defined]
     return gradient
 
 

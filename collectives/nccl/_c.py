@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 
 from collectives.nccl._call import SEND_RECV, Call, Communicator
+from collectives.nccl._findings import Unseen
 from collectives.nccl._report import communicators
 from collectives.nccl._steps import Step
-from collectives.nccl._trace import Unseen
 
 #: The C that every plan draws on. A section may use those before it.
 _RUNTIME = ("workspace.c", "runtime.c")

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collectives._description import Collective, Groups, Mesh
+from collectives._description import Collective, Groups
+from collectives._lowering.case import Target
 from collectives.nccl._steps import Step
 
 SEND_RECV = "ncclSend/ncclRecv"
@@ -32,11 +33,13 @@ DATATYPES = {
 class Site:
     """One collective in the program, on one array."""
 
-    #: The name by which the program calls it, such as "psum" or "lax.psum".
+    #: The name by which the program calls it, such as "psum" or "lax.psum"; in a compiled
+    #: program, XLA's, such as "all-reduce".
     name: str
     #: The file and line of that call.
     source: str
-    #: One device's operand. For keys, that of their data.
+    #: One device's operand. For keys, that of their data. In a compiled program, dimensions are in
+    #: the order of memory, and operands that XLA merged are one vector.
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     #: The loops and branches around it, from the outside in.
@@ -44,7 +47,11 @@ class Site:
     #: How often it runs, if its branches are taken. `None` in a loop of unknown length.
     repeats: int | None
     _op: Collective = dataclasses.field(repr=False)
-    _mesh: Mesh = dataclasses.field(repr=False)
+    _target: Target = dataclasses.field(repr=False)
+    #: The elements in the buffer that it shares with other leaves, which decide its strategy.
+    _packed_size: int | None = dataclasses.field(default=None, repr=False)
+    #: Whether it is a product, which only XLA's partitioner asks for. `_op` then says "psum".
+    _is_product: bool = dataclasses.field(default=False, repr=False)
 
     @property
     def axes(self) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -12,15 +13,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 import collectives
-from collectives import _flags
-from collectives.nccl._mapping import NAMES
+from collectives import _compat, _flags
+from collectives.nccl._operation import NAMES
 from collectives.nccl._plan import plan
 from collectives.nccl.schedules import Network
+from collectives.testing import compile_only_mesh
 
 _MOST_DEVICES = 2**14
+_MOST_CPU_DEVICES = 256
 #: The flags that each collective takes, as its own keywords.
 _KEYWORDS = {
     "all_gather": {"axis": "concat", "tiled": "tiled"},
@@ -45,10 +48,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--format", choices=("table", "json", "c"), default="table")
     add("--direct", action="store_true", help="the best direct mapping, not what XLA is asked")
+    add("--compiled", action="store_true", help="the calls that are left once it is compiled")
+    add("--target", help="compile for this, such as h100 or v5e:2x4, and not the devices at hand")
     add("--deterministic", action="store_true", help="trace under that option")
     add("--nccl-version", type=_version, default=(2, 28), metavar="X.Y", help="default: 2.28")
+    add("--mesh", type=_mesh, help="of a collective or a target, such as dp=8,tp=4 (default: i=8)")
     add = parser.add_argument_group("for one collective").add_argument
-    add("--mesh", type=_mesh, help="such as dp=8,tp=4 (default: i=8)")
     add("--axes", type=lambda text: tuple(text.split(",")), help="such as tp,dp (default: all)")
     add("--groups", type=_literal, help="such as '[[0,2],[1,3]]'")
     add("--split", type=int, help="the dimension that is cut (default: 0)")
@@ -68,9 +73,19 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     wide = any(x.dtype.itemsize >= 8 and x.dtype != "complex64" for x in args.arrays)
     try:
         network = Network(**{f.name: getattr(args, f.name) for f in dataclasses.fields(Network)})
-        with jax.enable_x64(wide), collectives.options(deterministic=args.deterministic):
-            f, arrays = _collective(args) if args.what in NAMES else _function(args)
-            found = plan(f, *arrays, nccl_version=args.nccl_version)
+        mesh: Any = args.mesh or _mesh("i=8")
+        compiled = args.compiled or args.target is not None
+        if args.target is not None:
+            mesh = compile_only_mesh(args.target, **mesh.shape)
+        elif compiled and not _compat.backend_has_started() and jax.config.jax_num_cpu_devices < 0:
+            jax.config.update("jax_num_cpu_devices", min(mesh.size, _MOST_CPU_DEVICES))
+        f, arrays = _collective(args, mesh) if args.what in NAMES else _function(args)
+        with (
+            jax.enable_x64(wide),
+            collectives.options(deterministic=args.deterministic),
+            jax.set_mesh(mesh) if args.target else contextlib.nullcontext(),
+        ):
+            found = plan(f, *arrays, nccl_version=args.nccl_version, compiled=compiled)
         found = found.direct() if args.direct else found
         writers: dict[str, Any] = {"table": found.table, "json": found.to_json}
         print(found.to_c() if args.format == "c" else writers[args.format](network))
@@ -79,16 +94,16 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     return 0
 
 
-def _collective(args: argparse.Namespace) -> tuple[Callable[..., Any], list[Any]]:
+def _collective(args: argparse.Namespace, mesh: Any) -> tuple[Callable[..., Any], list[Any]]:
     taken = _KEYWORDS.get(args.what, {})
     _refuse_others(
         args, "mesh", "axes", "perm" if args.what == "ppermute" else "groups", *taken.values()
     )
-    mesh = args.mesh or _mesh("i=8")
     axes = args.axes or mesh.axis_names
     keywords = {key: getattr(args, flag) or _DEFAULTS[flag] for key, flag in taken.items()}
 
-    def body(*xs: Any) -> Any:
+    def body(*rows: Any) -> Any:
+        xs = [row[0] for row in rows]
         if args.what != "ppermute":
             return getattr(collectives, args.what)(
                 xs, axes, axis_index_groups=args.groups, **keywords
@@ -97,9 +112,11 @@ def _collective(args: argparse.Namespace) -> tuple[Callable[..., Any], list[Any]
         ring = [(rank, (rank + 1) % n) for rank in range(n)]
         return collectives.ppermute(xs, axes, ring if args.perm is None else args.perm)
 
-    specs: dict[str, Any] = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec()}
-    f = jax.shard_map(body, mesh=mesh, check_vma=False, **specs)
-    return f, args.arrays or [_array(f"float32[{mesh.size},1024]")]
+    # Each device gets a row of its own, since XLA would not send what all devices hold already.
+    rows = PartitionSpec(mesh.axis_names)
+    f = jax.shard_map(body, mesh=mesh, in_specs=rows, out_specs=PartitionSpec(), check_vma=False)
+    operands = args.arrays or [_array(f"float32[{mesh.size},1024]")]
+    return f, [jax.ShapeDtypeStruct((mesh.size, *x.shape), x.dtype) for x in operands]
 
 
 def _function(args: argparse.Namespace) -> tuple[Callable[..., Any], list[Any]]:
@@ -108,7 +125,7 @@ def _function(args: argparse.Namespace) -> tuple[Callable[..., Any], list[Any]]:
         raise ValueError(
             f"{args.what!r} is unknown. Pass module:function, or one of {', '.join(NAMES)}."
         )
-    _refuse_others(args)
+    _refuse_others(args, *["mesh"] * (args.target is not None))
     sys.path.insert(0, "")
     f: Any = functools.reduce(getattr, name.split("."), importlib.import_module(module))
     return f, args.arrays
@@ -136,7 +153,7 @@ def _mesh(text: str) -> AbstractMesh:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not a mesh such as dp=8,tp=4, of up to {_MOST_DEVICES} devices"
         )
-    return AbstractMesh(tuple(sizes.values()), tuple(sizes))
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
 
 
 def _version(text: str) -> tuple[int, ...]:

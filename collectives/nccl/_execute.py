@@ -9,7 +9,7 @@ from collectives.nccl._call import Call, Operation
 from collectives.nccl._steps import Step
 
 # NCCL's extrema skip NaN.
-_COMBINE = {"ncclSum": np.add, "ncclAvg": np.add, "ncclMax": np.fmax, "ncclMin": np.fmin}
+_COMBINE = {"ncclSum": np.add, "ncclProd": np.multiply, "ncclMax": np.fmax, "ncclMin": np.fmin}
 #: What a receive buffer starts with, so that reading what nobody wrote shows.
 _STALE = 0xA5
 
@@ -46,8 +46,7 @@ def _communicate(call: Call, buffers: list[np.ndarray]) -> list[np.ndarray]:
 
     def combine(op: Operation, pieces: int = 1) -> np.ndarray:
         terms = [read(rank, op, pieces) for rank in range(n)]
-        total = functools.reduce(_COMBINE[str(call.reduction)], terms)
-        return total / call.dtype.type(n) if call.reduction == "ncclAvg" else total
+        return functools.reduce(_COMBINE[str(call.reduction)], terms)
 
     messages = {
         (rank, op.rank): read(rank, op)

@@ -10,20 +10,34 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from collectives.nccl import _c, _cost, _execute, _report
+from collectives.nccl import _c, _compiled, _cost, _execute, _report, _staging
 from collectives.nccl._call import Call, Site
+from collectives.nccl._findings import Unseen
 from collectives.nccl._mapping import Mapper
 from collectives.nccl._steps import as_bytes
-from collectives.nccl._trace import Unseen, trace
+from collectives.nccl._trace import trace
 from collectives.nccl.schedules import Network
 
 
-def plan(f: Callable[..., Any], *args: Any, nccl_version: tuple[int, int] = (2, 28)) -> "Plan":
-    """The NCCL calls that `f(*args)` asks of XLA on GPUs, in order. `f` is only traced.
+def plan(
+    f: Callable[..., Any],
+    *args: Any,
+    nccl_version: tuple[int, int] = (2, 28),
+    compiled: bool = False,
+) -> "Plan":
+    """The NCCL calls of `f(*args)`, in order. `f` is never run.
 
     Args:
+        f: Any function that JAX can trace.
         args: Arrays, `jax.ShapeDtypeStruct`s, or anything else that `f` takes.
         nccl_version: Before 2.28, an all-to-all is a group of sends and receives.
+        compiled: By default `f` is only traced, for the calls that it asks of XLA on GPUs. With
+            this it is compiled, for those that are left after XLA's partitioner and optimiser. A
+            mesh from `testing.compile_only_mesh` selects that compiler; any other, the devices
+            at hand.
+
+    Returns:
+        The calls, and whatever communication they leave out.
 
     Example:
         >>> mesh = jax.sharding.AbstractMesh((64,), ("i",))
@@ -42,8 +56,18 @@ def plan(f: Callable[..., Any], *args: Any, nccl_version: tuple[int, int] = (2, 
         raise TypeError(
             f"plan: nccl_version={nccl_version!r} is not a version.\nPass one as (2, 28)."
         )
-    sites, unseen = trace(f, args)
-    return Plan(tuple(sites), tuple(unseen), False, nccl_version)
+    if not isinstance(compiled, bool):
+        raise TypeError(
+            f"plan: compiled={compiled!r} is not a bool.\n"
+            "Pass True, and choose the compiler by the mesh: see testing.compile_only_mesh."
+        )
+    staged = _staging.stage(f, args, compiled)
+    if not compiled:
+        sites, unseen = trace(staged)
+        return Plan(tuple(sites), tuple(unseen), False, nccl_version)
+    program = _staging.compile(staged)
+    sites, unseen = _compiled.read(program.text, program.target)
+    return Plan(tuple(sites), tuple(unseen), False, nccl_version, program.compiler)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -56,16 +80,18 @@ class Plan:
     unseen: tuple[Unseen, ...]
     is_direct: bool
     nccl_version: tuple[int, ...]
+    #: The devices that the program was compiled for, in words. `None` if it was only traced.
+    compiler: str | None = None
 
     @functools.cached_property
     def calls(self) -> tuple[Call, ...]:
-        return tuple(
-            call
-            for site in self.sites
-            for call in Mapper(site, self.is_direct, self.nccl_version).calls(
-                site._op, site.shape, site.dtype
-            )
-        )
+        def of(site: Site) -> list[Call]:
+            mapper = Mapper(site, self.is_direct, self.nccl_version)
+            # In a compiled program, the strategies have done their work.
+            mapping = mapper.operation if self.compiler else mapper.calls
+            return mapping(site._op, site.shape, site.dtype)
+
+        return tuple(call for site in self.sites for call in of(site))
 
     def __iter__(self) -> Iterator[Call]:
         return iter(self.calls)
@@ -110,7 +136,7 @@ class Plan:
             )
         buffers = {}
         for site, x in zip(self.sites, map(np.asarray, operands), strict=True):
-            shape = (math.prod(size for _, size in site._mesh), *site.shape)
+            shape = (math.prod(size for _, size in site._target.mesh), *site.shape)
             if (x.shape, x.dtype) != (shape, site.dtype):
                 raise ValueError(
                     f"Plan.execute: the operand of {site} is {x.dtype} of shape {x.shape}.\n"

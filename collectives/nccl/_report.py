@@ -29,8 +29,7 @@ def table(plan: "Plan", network: Network) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     header, *body = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
-    asked = "The calls asked of XLA, before it merges or widens any"
-    lines = [f"{'The best direct mapping' if plan.is_direct else asked}:", header]
+    lines = [f"{_title(plan)}:", header]
     for line, call in zip(body, plan, strict=True):
         lines += [line, *(" " * (widths[0] + 4) + detail for detail in _details(call))]
     lines += [f"c{index}: {_groups(communicator)}" for communicator, index in names.items()]
@@ -45,6 +44,14 @@ def table(plan: "Plan", network: Network) -> str:
         )
     lines += [f"NOT COUNTED, at {_short(source)}: {reason}" for source, reason in plan.unseen]
     return "\n".join(lines)
+
+
+def _title(plan: "Plan") -> str:
+    if not plan.compiler:
+        asked = "The calls asked of XLA, before it merges or widens any"
+        return "The best direct mapping" if plan.is_direct else asked
+    what = "The best direct mapping of the calls" if plan.is_direct else "The calls"
+    return f"{what} in the program compiled for {plan.compiler}"
 
 
 def record(plan: "Plan", network: Network) -> dict[str, Any]:
@@ -71,6 +78,7 @@ def record(plan: "Plan", network: Network) -> dict[str, Any]:
 
     return {
         "mapping": "direct" if plan.is_direct else "xla",
+        "compiler": plan.compiler,
         "calls": list(map(describe, plan)),
         "communicators": [{"groups": c.groups, "colors": c.colors, "keys": c.keys} for c in names],
         "unseen": [unseen._asdict() for unseen in plan.unseen],

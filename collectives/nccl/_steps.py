@@ -64,6 +64,11 @@ class Convert:
     source: Dtype
     target: Dtype
 
+    @classmethod
+    def between(cls, source: Dtype, target: Dtype) -> tuple["Convert", ...]:
+        """No step, if the two are one dtype."""
+        return (cls(source, target),) * (source != target)
+
     def run(self, data: np.ndarray, rank: int, size: int) -> np.ndarray:
         return as_bytes(data.view(self.source).astype(self.target))
 
@@ -98,7 +103,8 @@ class Order:
         return as_bytes(keys)
 
     def c(self) -> str:
-        return f"order_floats(w, {self.dtype.itemsize}, {_code(np.inf, self.dtype)}, {self.nan})"
+        largest = _code(_dtypes.limit(self.dtype, highest=True), self.dtype)
+        return f"order_floats(w, {self.dtype.itemsize}, {largest}, {self.nan})"
 
     def __str__(self) -> str:
         if not self.nan:
@@ -109,12 +115,14 @@ class Order:
 @dataclasses.dataclass(frozen=True)
 class Divide:
     dtype: Dtype
+    #: The number of ranks, if it is not that of the communicator.
+    by: int | None = None
 
     def run(self, data: np.ndarray, rank: int, size: int) -> np.ndarray:
-        return as_bytes(data.view(self.dtype) / self.dtype.type(size))
+        return as_bytes(data.view(self.dtype) / self.dtype.type(self.by or size))
 
     def c(self) -> str:
-        return f"divide(w, {self.dtype.itemsize}, size)"
+        return f"divide(w, {self.dtype.itemsize}, {self.by or 'size'})"
 
     def __str__(self) -> str:
         return "divide by the number of ranks"
@@ -128,11 +136,12 @@ class Fold:
     dtype: Dtype
     #: "sum", "mean", "max" or "min".
     how: str
+    #: Together they list every piece. A single group may have more than the communicator has ranks.
     groups: tuple[tuple[int, ...], ...]
 
     def run(self, data: np.ndarray, rank: int, size: int) -> np.ndarray:
         (group,) = [list(group) for group in self.groups if rank in group]
-        pieces = data.view(self.dtype).reshape(size, -1)[group]
+        pieces = data.view(self.dtype).reshape(sum(map(len, self.groups)), -1)[group]
         if self.how in ("max", "min"):
             return as_bytes(getattr(pieces.view(f"c{2 * self.dtype.itemsize}"), self.how)(axis=0))
         total = functools.reduce(
@@ -145,10 +154,56 @@ class Fold:
 
     def c(self) -> str:
         ranks = c_array(rank for group in self.groups for rank in (*group, -1))
-        return f"fold(w, {self.dtype.itemsize}, FOLD_{self.how.upper()}, {ranks}, rank, size)"
+        count = sum(map(len, self.groups))
+        return f"fold(w, {self.dtype.itemsize}, FOLD_{self.how.upper()}, {ranks}, rank, {count})"
 
     def __str__(self) -> str:
         return f"{self.how} of the group's pieces, in rank order"
+
+
+@dataclasses.dataclass(frozen=True)
+class Extremum:
+    """The buffer has a piece of signed integers from each rank. Keep their elementwise extremum."""
+
+    itemsize: int
+    largest: bool
+
+    def run(self, data: np.ndarray, rank: int, size: int) -> np.ndarray:
+        pieces = data.view(f"i{self.itemsize}").reshape(size, -1)
+        return as_bytes(pieces.max(0) if self.largest else pieces.min(0))
+
+    def c(self) -> str:
+        return f"extremum(w, {self.itemsize}, {int(self.largest)}, size)"
+
+    def __str__(self) -> str:
+        return f"{'max' if self.largest else 'min'} of the pieces"
+
+
+@dataclasses.dataclass(frozen=True)
+class Take:
+    """Cut the buffer into equal pieces, and make a new one from some of them."""
+
+    pieces: int
+    #: The pieces to take: one row for all ranks, or a row for each. -1 takes a piece of `filler`.
+    picks: tuple[tuple[int, ...], ...]
+    #: The bytes of one element.
+    filler: bytes = b"\0"
+
+    def run(self, data: np.ndarray, rank: int, size: int) -> np.ndarray:
+        old = data.reshape(self.pieces, -1)
+        filled = np.resize(np.frombuffer(self.filler, np.uint8), old.shape[1])
+        return np.vstack([old, filled])[list(self.picks[rank % len(self.picks)])].ravel()
+
+    def c(self) -> str:
+        count, picks = len(self.picks[0]), c_array(pick for row in self.picks for pick in row)
+        own = f"{picks} + rank * {count}" if len(self.picks) > 1 else picks
+        filler = f"{c_array(self.filler)}, {len(self.filler)}"
+        return f"take(w, {self.pieces}, {own}, {count}, {filler})"
+
+    def __str__(self) -> str:
+        if len(self.picks) == 1:
+            return f"reorder the {self.pieces} pieces"
+        return "put into the group's slot" if self.pieces == 1 else "take the group's slot"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,66 +13,27 @@ from jax.sharding import NamedSharding
 
 from collectives import _compat, _dtypes
 from collectives._description import Collective, Mesh, Needs
+from collectives._lowering import nodes, packing
+from collectives._lowering.case import Target
 from collectives._primitives import PRIMITIVES
-from collectives.nccl import _lax, _partitioner
+from collectives.nccl import _findings, _lax, _partitioner
 from collectives.nccl._call import Site
+from collectives.nccl._findings import OPAQUE, UNKNOWN_LINE, Scope, Unseen
+from collectives.nccl._staging import Staged, sharding_of
 
 #: These run their one jaxpr once, on their own operands.
 _CALLS = ("jit", "closed_call", "remat2", "remat3", "custom_jvp_call", "custom_vjp_call")
-#: These run code that is not in the jaxpr.
-_OPAQUE = (
-    "ffi_call",
-    "custom_partitioning",
-    "call_exported",
-    "call_hi_primitive",
-    "pure_callback",
-    "io_callback",
-)
 
 
-class Unseen(NamedTuple):
-    """Communication that a plan cannot list, or cannot count."""
-
-    source: str
-    reason: str
-
-
-def trace(f: Callable[..., Any], args: Sequence[Any]) -> tuple[list[Site], list[Unseen]]:
-    if hasattr(f, "_on_storage"):  # A function of `shard` runs otherwise under an outer trace.
-        f, args = f._on_storage(*args) or (f, args)
-    leaves, tree = jax.tree.flatten(tuple(args))
-    kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
-    arrays = [x for x in leaves if isinstance(x, kinds)]
-
-    def on_arrays(*traced: Any) -> Any:
-        given = iter(traced)
-        return f(
-            *jax.tree.unflatten(tree, (next(given) if isinstance(x, kinds) else x for x in leaves))
-        )
-
-    closed = jax.make_jaxpr(on_arrays)(*arrays)
+def trace(staged: Staged) -> tuple[list[Site], list[Unseen]]:
     # JAX drops what no result needs, such as the last sum of a loss under `grad`.
-    used = [True] * len(closed.jaxpr.outvars)
-    jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, used, instantiate=True)
+    used = [True] * len(staged.closed.jaxpr.outvars)
+    jaxpr, _ = partial_eval.dce_jaxpr(staged.closed.jaxpr, used, instantiate=True)
     walk = _Walk()
-    for var, x in zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arrays], strict=True):
-        walk.watch.has(
-            var, None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
-        )
-    walk.jaxpr(jaxpr, _Scope())
+    for var, x in zip([*jaxpr.constvars, *jaxpr.invars], staged.inputs, strict=True):
+        walk.watch.has(var, sharding_of(x))
+    walk.jaxpr(jaxpr, Scope(Target("gpu", ())))
     return walk.sites, [*dict.fromkeys(walk.unseen), *walk.partitioned()]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Scope:
-    #: That of the enclosing `shard_map`. Empty outside any.
-    mesh: Mesh = ()
-    within: tuple[str, ...] = ()
-    repeats: int | None = 1
-
-    def enter(self, label: str, trips: int | None = 1) -> "_Scope":
-        repeats = None if trips is None or self.repeats is None else trips * self.repeats
-        return _Scope(self.mesh, (*self.within, label), repeats)
 
 
 class _Walk:
@@ -81,15 +42,15 @@ class _Walk:
         self.unseen: list[Unseen] = []
         self.watch = _partitioner.Watch()
 
-    def jaxpr(self, jaxpr: Any, scope: _Scope) -> None:
+    def jaxpr(self, jaxpr: Any, scope: Scope) -> None:
         jaxpr, readers = getattr(jaxpr, "jaxpr", jaxpr), collections.defaultdict(list)
         for eqn in [*jaxpr.eqns, None]:
             for var in filter(_is_var, eqn.invars if eqn else jaxpr.outvars):
                 readers[var].append(eqn)
         for eqn in jaxpr.eqns:
             name = eqn.primitive.name
-            if name in _OPAQUE:
-                self._report(eqn, f"{name} runs code that the plan cannot see.")
+            if name in OPAQUE:
+                self.unseen.append(_findings.opaque(_source(eqn), name))
             if name == "shard_map":
                 self._shard_map(eqn, scope)
             elif name in _CALLS:
@@ -110,7 +71,7 @@ class _Walk:
         reason = f"XLA's partitioner may add communication outside shard_map, for: {listed}."
         return [Unseen(_source(suspects[0]), reason)]
 
-    def _shard_map(self, eqn: Any, scope: _Scope) -> None:
+    def _shard_map(self, eqn: Any, scope: Scope) -> None:
         mesh, params = eqn.params["mesh"], eqn.params
         manual = {
             *params.get("newly_manual_axes", params.get("manual_axes", ())),
@@ -127,49 +88,58 @@ class _Walk:
                 self.watch.wants(eqn, var, NamedSharding(mesh, spec))
             for var, spec in zip(eqn.outvars, params["out_specs"], strict=True):
                 self.watch.has(var, NamedSharding(mesh, spec))
-        self.jaxpr(params["jaxpr"], dataclasses.replace(scope, mesh=tuple(mesh.shape.items())))
+        target = Target(
+            "gpu", tuple(mesh.shape.items()), bool(spread), nodes=nodes.of_mesh("gpu", mesh)
+        )
+        self.jaxpr(params["jaxpr"], dataclasses.replace(scope, target=target))
 
-    def _call(self, eqn: Any, scope: _Scope) -> None:
+    def _call(self, eqn: Any, scope: Scope) -> None:
         (body,) = core.jaxprs_in_params(eqn.params)
         self.watch.hands_on(eqn, eqn.invars, body.invars, eqn.params.get("in_shardings"))
         self.jaxpr(body, scope)
         self.watch.hands_on(eqn, body.outvars, eqn.outvars, eqn.params.get("out_shardings"))
 
-    def _body(self, eqn: Any, body: Any, scope: _Scope) -> None:
+    def _body(self, eqn: Any, body: Any, scope: Scope) -> None:
         before = len(self.sites)
         self.jaxpr(body, scope)
         if len(self.sites) > before and eqn.primitive.name != "scan":
-            what = "which branch runs" if eqn.primitive.name == "cond" else "how often it runs"
-            reason = (
-                f"{eqn.primitive.name}: only run time tells {what}. Totals count each part once."
-            )
-            self._report(eqn, reason)
+            self.unseen.append(_findings.uncounted(_source(eqn), eqn.primitive.name))
 
-    def _local(self, eqn: Any, scope: _Scope, readers: Any) -> None:
+    def _local(self, eqn: Any, scope: Scope, readers: Any) -> None:
         name = eqn.primitive.name
         ours = eqn.primitive is PRIMITIVES.get(name)
         if name.startswith(_lax.SILENT) or not (ours or _uses_an_axis(eqn, scope.mesh)):
             return
         op = eqn.params["op"] if ours else _lax.describe(eqn, scope.mesh)
         if op is None:
-            self._report(eqn, f"{name} is a collective that the plan does not know.")
+            self.unseen.append(_findings.unknown(_source(eqn), name))
             return
         called = name if ours else f"lax.{name}"
-        for operand, result in zip(eqn.invars, eqn.outvars, strict=True):
-            self._add(called, _with_root(op, readers[result]), operand.aval, eqn, scope)
+        avals = [operand.aval for operand in eqn.invars]
+        sizes = _packed_sizes(op, avals, scope.target)
+        for aval, size, result in zip(avals, sizes, eqn.outvars, strict=True):
+            self._add(called, _with_root(op, readers[result]), aval, size, eqn, scope)
 
-    def _add(self, name: str, op: Collective, aval: Any, eqn: Any, scope: _Scope) -> None:
+    def _add(
+        self, name: str, op: Collective, aval: Any, packed: int | None, eqn: Any, scope: Scope
+    ) -> None:
         op = op.for_ndim(aval.ndim)
         if _dtypes.is_key(aval.dtype):
             aval = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
         if aval.size and op.perm != () and scope.repeats != 0:
-            place = scope.within, scope.repeats
-            self.sites.append(
-                Site(name, _source(eqn), aval.shape, aval.dtype, *place, op, scope.mesh)
-            )
+            place = scope.within, scope.repeats, op, scope.target
+            self.sites.append(Site(name, _source(eqn), aval.shape, aval.dtype, *place, packed))
 
     def _report(self, eqn: Any, reason: str) -> None:
         self.unseen.append(Unseen(_source(eqn), reason))
+
+
+def _packed_sizes(op: Collective, avals: Sequence[Any], target: Target) -> list[int | None]:
+    """For each operand that the lowering packs with others, the elements of them all."""
+    keys, totals = packing.buckets(op, avals, target), collections.Counter[int]()
+    for key, aval in zip(keys, avals, strict=True):
+        totals[key] += aval.size
+    return [totals[k] if totals[k] > a.size else None for k, a in zip(keys, avals, strict=True)]
 
 
 def _uses_an_axis(eqn: Any, mesh: Mesh) -> bool:
@@ -180,7 +150,7 @@ def _uses_an_axis(eqn: Any, mesh: Mesh) -> bool:
     )
 
 
-def _bodies(eqn: Any, scope: _Scope) -> Iterator[tuple[Any, _Scope]]:
+def _bodies(eqn: Any, scope: Scope) -> Iterator[tuple[Any, Scope]]:
     name, params = eqn.primitive.name, eqn.params
     if name == "scan":
         yield params["jaxpr"], scope.enter(f"scan of {params['length']}", params["length"])
@@ -210,7 +180,7 @@ def _with_root(op: Collective, readers: list[Any]) -> Collective:
 
 
 def _source(eqn: Any) -> str:
-    return source_info_util.summarize(eqn.source_info) or "an unknown line"
+    return source_info_util.summarize(eqn.source_info) or UNKNOWN_LINE
 
 
 def _is_var(x: Any) -> bool:

@@ -105,13 +105,13 @@ static ncclResult_t narrow_floats(workspace *w, format f)
 }
 
 /* -- order_floats -- */
-/* Sign and magnitude to two's complement, and back. */
-static ncclResult_t order_floats(workspace *w, size_t width, uint64_t infinity, int nan)
+/* Sign and magnitude to two's complement, and back. A magnitude beyond `largest` is a NaN. */
+static ncclResult_t order_floats(workspace *w, size_t width, uint64_t largest, int nan)
 {
   uint64_t sign = 1ull << (8 * width - 1);
   for (size_t i = 0; i < w->bytes / width; i++) {
     uint64_t code = load(w->host, i, width), key = code & sign ? code ^ (sign - 1) : code;
-    if (nan && (code & (sign - 1)) > infinity) key = nan > 0 ? sign - 1 : sign;
+    if (nan && (code & (sign - 1)) > largest) key = nan > 0 ? sign - 1 : sign;
     store(w->host, i, width, key);
   }
   return ncclSuccess;
@@ -191,6 +191,21 @@ static ncclResult_t extremum(workspace *w, size_t width, int largest, int size)
     }
     store(w->host, i, width, best ^ sign);
   }
+  return ncclSuccess;
+}
+
+/* -- take -- */
+/* Make a buffer of `count` of the old one's equal pieces. A pick of -1 repeats the bytes of `filler`. */
+static ncclResult_t take(workspace *w, int pieces, const long long *picks, int count,
+                         const long long *filler, int width)
+{
+  size_t piece = w->bytes / pieces;
+  unsigned char *old;
+  TRY(replace(w, piece * count, &old));
+  for (int at = 0; at < count; at++)
+    for (size_t i = 0; i < piece; i++)
+      w->host[at * piece + i] = picks[at] < 0 ? filler[i % width] : old[picks[at] * piece + i];
+  free(old);
   return ncclSuccess;
 }
 

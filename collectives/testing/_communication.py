@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from collectives import nccl
-from collectives.nccl._mapping import NAMES
+from collectives.nccl._operation import NAMES
 
 
 def assert_communication(
@@ -14,15 +14,23 @@ def assert_communication(
     counts: Mapping[str, int] | None = None,
     max_bytes: int | None = None,
     allow_unseen: bool = False,
+    compiled: bool = False,
 ) -> nccl.Plan:
-    """Assert what `f(*args)` asks of XLA, by its NCCL plan, which is returned. `f` is only traced.
+    """Assert what `f(*args)` sends, by its NCCL plan. `f` is never run.
 
     Args:
+        f: Any function that JAX can trace.
+        args: Its arguments, or their types.
         counts: How often each collective runs, such as `{"psum": 2}`: once for each array and each
             trip of a `scan`, and ours or `jax.lax`'s alike. Any that is left out must not run.
             `lax.pmean` is a `psum`.
         max_bytes: A limit on the plan's `nbytes`.
         allow_unseen: Pass even if there may be communication that the plan cannot see or count.
+        compiled: Check the compiled program, as `nccl.plan` does with this. `counts` then counts
+            XLA's operations, under the same names: merged all-reduces are one `psum`.
+
+    Returns:
+        The plan.
     """
     __tracebackhide__ = True
     if counts is None and max_bytes is None:
@@ -33,7 +41,7 @@ def assert_communication(
         raise ValueError(
             f"assert_communication: counts names {sorted(unknown)}.\nUse {', '.join(NAMES)}."
         )
-    plan, found = nccl.plan(f, *args), collections.Counter[str]()
+    plan, found = nccl.plan(f, *args, compiled=compiled), collections.Counter[str]()
     for site in plan.sites:
         found[site._op.kind] += site.repeats or 1
     problems = [
