@@ -1,4 +1,4 @@
-"""A contraction of padded storage, masked only where it must be.
+"""Any contraction of padded storage that is more than a product of two arrays.
 
 A mask before a matrix product costs a copy of the operand, often the largest array in sight. So
 the value masks only the labels that it sums over, and the gradient of an operand is not masked.

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from shard import _elementwise, _padded
+from shard import _elementwise, _padded, _product
 from shard._contraction import contract
 from shard._padded import Padded
 
@@ -47,7 +47,12 @@ def einsum(subscripts: str, *operands: Any, **options: Any) -> Any:
 
     arrays, real = [*map(storage, inputs, views)], [*map(masks, inputs)]
     product = functools.partial(jnp.einsum, f"{','.join(inputs)}->{output}", **options)
-    result = contract(product, arrays, real, masks(output)) if any(real) else product(*arrays)
+    if not any(real):
+        result = product(*arrays)
+    elif _product.fits([*inputs, output], arrays, options):
+        result = _product.multiply([*inputs, output], arrays, split_of, **options)
+    else:
+        result = contract(product, arrays, real, masks(output))
     return blocks[0]._like(result, [split_of[label] for label in output])
 
 

@@ -1,0 +1,216 @@
+"""The product of two padded arrays, as in a layer, with as few copies as its masks allow.
+
+It is a primitive whose derivatives are such products too. So each pass masks only the labels that
+it sums over, and no masked copy of a weight is kept for the backward pass.
+"""
+
+import dataclasses
+import functools
+import string
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+import collectives
+from collectives import _compat, _dtypes
+from shard import _padded
+from shard._split import AnySplit, Split
+
+#: On a GPU, a masked copy of fewer elements than this is not worth avoiding.
+LARGE = 2**18
+#: A GPU multiplies fastest along a multiple of this.
+_ALIGNMENT = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """All that is known of it at trace time. Its operands are two arrays, and then lengths."""
+
+    #: The labels of the left operand, the right operand and the result.
+    labels: tuple[str, str, str]
+    #: For each length: its label, and how many elements along that are real on every rank.
+    padded: tuple[tuple[str, int], ...]
+    #: That of the result.
+    dtype: Any
+    precision: Any
+    #: Whether it is the gradient of a right operand, which in a layer is the weight.
+    is_weight_gradient: bool = False
+
+    def of(self, left: Array, right: Array) -> Array:
+        subscripts = "{},{}->{}".format(*self.labels)
+        widest = max(self.dtype, left.dtype, right.dtype, key=lambda dtype: dtype.itemsize)
+        y = jnp.einsum(
+            subscripts, left, right, precision=self.precision, preferred_element_type=widest
+        )
+        return y.astype(self.dtype)
+
+
+def fits(labels: Sequence[str], xs: Sequence[Array], options: dict[str, Any]) -> bool:
+    """Whether an einsum with these operands' and result's labels is a plain product of floats."""
+    everywhere = "".join(labels)
+    lengths = {pair for each, x in zip(labels, xs, strict=False) for pair in zip(each, x.shape)}  # noqa: B905
+    dtypes = [*(x.dtype for x in xs), options.get("preferred_element_type") or np.float32]
+    return (
+        len(xs) == 2
+        and all(len(set(each)) == len(each) for each in labels)
+        and all(everywhere.count(label) > 1 for label in everywhere)
+        and len(lengths) == len(set(everywhere))
+        and all(map(_dtypes.is_float, dtypes))
+        and not any(jax.typeof(x).weak_type for x in xs)
+        and set(options) <= {"precision", "preferred_element_type"}
+    )
+
+
+def multiply(
+    labels: Sequence[str],
+    xs: Sequence[Array],
+    splits: dict[str, AnySplit | None],
+    precision: Any = None,
+    preferred_element_type: Any = None,
+) -> Array:
+    """An einsum that `fits`, of storage whose labels are split in this way."""
+    padded = {label: split for label, split in splits.items() if split and split.is_padded}
+    least = [min(s.partition.lengths) if isinstance(s, Split) else 0 for s in padded.values()]
+    product = Product(
+        (labels[0], labels[1], labels[2]),
+        tuple(zip(padded, least, strict=True)),
+        jax.dtypes.canonicalize_dtype(preferred_element_type or jnp.result_type(*xs)),
+        tuple(precision) if isinstance(precision, list) else precision,
+    )
+    operands = [*xs, *(split.length() for split in padded.values())]
+    varying = {axis for x in operands for axis in jax.typeof(x).mat.varying}
+    xs = collectives.pvary(list(xs), tuple(sorted(varying, key=str)))
+    return _product_p.bind(*xs, *operands[2:], product=product)
+
+
+def _zeroed(
+    product: Product, x: Array, labels: str, lengths: Sequence[Array], kept: str, start: int = 0
+) -> Array:
+    """`x` with zeros for padding, except along the labels in `kept`. Indices begin at `start`."""
+    for (label, _), length in zip(product.padded, lengths, strict=True):
+        if label in labels and label not in kept:
+            real = start + lax.iota(np.int32, x.shape[labels.index(label)]) < length
+            x = jnp.where(_padded.along(real, labels.index(label), x.ndim), x, jnp.zeros_like(x))
+    return x
+
+
+def _masked(
+    product: Product, side: int, x: Array, lengths: Sequence[Array], start: int = 0
+) -> Array:
+    """The left or the right operand, with zeros in the padding that is summed over."""
+    return _zeroed(product, x, product.labels[side], lengths, product.labels[2], start)
+
+
+def _all_zeroed(
+    product: Product, left: Array, right: Array, lengths: Sequence[Array]
+) -> list[Array]:
+    """Both operands, with zeros in all their padding."""
+    operands = zip((left, right), product.labels, strict=False)
+    return [_zeroed(product, x, labels, lengths, "") for x, labels in operands]
+
+
+def _apply(left: Array, right: Array, *lengths: Array, product: Product) -> Array:
+    return product.of(_masked(product, 0, left, lengths), _masked(product, 1, right, lengths))
+
+
+def _apply_on_gpu(left: Array, right: Array, *lengths: Array, product: Product) -> Array:
+    """XLA:GPU copies an operand to mask it, but reads a slice of one where it lies.
+
+    So a product is cut in two, unless its result outweighs its operands. Then one more pass over
+    the result would cost more than the copies, which fit in the room that sending it takes anyway.
+    """
+    summed = [(label, least) for label, least in product.padded if label not in product.labels[2]]
+    sizes = left.size, right.size, jax.eval_shape(product.of, left, right).size
+    if not summed and product.is_weight_gradient and 2 * max(sizes[:2]) >= sum(sizes):
+        # The layer's other products mask these. Share that, or XLA would store both versions.
+        return product.of(*_all_zeroed(product, left, right, lengths))
+    if not summed or left.size + right.size < LARGE:
+        return _apply(left, right, *lengths, product=product)
+    (label, least), *others = summed
+    dims = [each.index(label) for each in product.labels[:2]]
+    common = least - least % _ALIGNMENT
+    if others or 2 * common < left.shape[dims[0]] or 2 * sizes[2] >= sum(sizes):
+        # Without the barrier, XLA makes the copy of a weight early, and holds it for long.
+        left, right = lax.optimization_barrier((_masked(product, 0, left, lengths), right))
+        return product.of(left, _masked(product, 1, right, lengths))
+    # Most of the label is real on every rank. Only the rest needs a mask.
+    pairs = list(zip((left, right), dims, strict=True))
+    heads = [lax.slice_in_dim(x, 0, common, axis=dim) for x, dim in pairs]
+    tails = [
+        _masked(product, side, lax.slice_in_dim(x, common, None, axis=dim), lengths, common)
+        for side, (x, dim) in enumerate(pairs)
+    ]
+    return product.of(*heads) + product.of(*tails)
+
+
+def _result_type(left: Any, right: Any, *lengths: Any, product: Product) -> Any:
+    sizes = dict(zip("".join(product.labels[:2]), (*left.shape, *right.shape), strict=True))
+    shape = tuple(sizes[label] for label in product.labels[2])
+    return left.update(
+        shape=shape, dtype=product.dtype, sharding=left.sharding.update(spec=jax.P())
+    )
+
+
+def _jvp(primals: Any, tangents: Any, *, product: Product) -> tuple[Array, Array]:
+    bind = functools.partial(_product_p.bind, product=product)
+    terms = [
+        bind(*primals[:side], tangent, *primals[side + 1 :])
+        for side, tangent in enumerate(tangents[:2])
+        if type(tangent) is not ad.Zero
+    ]
+    return bind(*primals), functools.reduce(jnp.add, terms)
+
+
+def _transpose(cotangent: Any, left: Any, right: Any, *lengths: Array, product: Product) -> Any:
+    side = 0 if ad.is_undefined_primal(left) else 1
+    own, other = (left, right) if side == 0 else (right, left)
+    labels = product.labels[2], product.labels[1 - side], product.labels[side]
+    precision = product.precision
+    if isinstance(precision, tuple) and side == 1:
+        precision = precision[::-1]
+    back = Product(labels, product.padded, own.aval.dtype, precision, is_weight_gradient=side == 1)
+    gradients: list[Any] = [None] * (2 + len(lengths))
+    if type(cotangent) is not ad.Zero:
+        gradients[side] = _product_p.bind(cotangent, other, *lengths, product=back)
+    return gradients
+
+
+def _batch(axis: Any, xs: Any, dims: Any, *, product: Product) -> tuple[Array, int | None]:
+    if all(dim is None for dim in dims):
+        return _product_p.bind(*xs, product=product), None
+    if any(dim is not None for dim in dims[2:]):  # Each entry of the batch has lengths of its own.
+        masked = jax.vmap(functools.partial(_with_safe_gradients, product), tuple(dims))
+        return masked(*xs), 0
+    new = next(letter for letter in string.ascii_letters if letter not in "".join(product.labels))
+    left, right = (
+        each if dim is None else each[:dim] + new + each[dim:]
+        for each, dim in zip(product.labels[:2], dims, strict=False)
+    )
+    labels = left, right, new + product.labels[2]
+    return _product_p.bind(*xs, product=dataclasses.replace(product, labels=labels)), 0
+
+
+def _with_safe_gradients(product: Product, left: Array, right: Array, *lengths: Array) -> Array:
+    """The product in plain JAX, masked along every label, so that JAX may differentiate it."""
+    result = product.of(*_all_zeroed(product, left, right, lengths))
+    return _zeroed(product, result, product.labels[2], lengths, "")
+
+
+def _lower(f: Any, ctx: Any, *args: Any, product: Product) -> Any:
+    return _compat.lower_untyped(lambda *xs: [f(*xs, product=product)], ctx, *args)
+
+
+_product_p = Primitive("padded_product")
+_product_p.def_impl(_apply)
+_product_p.def_abstract_eval(_result_type)
+ad.primitive_jvps[_product_p] = _jvp
+ad.primitive_transposes[_product_p] = _transpose
+batching.fancy_primitive_batchers[_product_p] = _batch
+mlir.register_lowering(_product_p, functools.partial(_lower, _apply))
+mlir.register_lowering(_product_p, functools.partial(_lower, _apply_on_gpu), platform="gpu")
