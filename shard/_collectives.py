@@ -41,9 +41,9 @@ def gather_over(x: Any, axes: Axes, invariant: bool = True) -> Any:
 def _gather(b: Block, names: Axes, axis: int | None, invariant: bool) -> Any:
     for dim, axes in _dimensions_over("shard.all_gather", b, names, axis, "axis").items():
         b = _minor(b, dim, axes)
-        along = _with_lengths(b._splits, dim, axes)
+        along = with_lengths(b._splits, dim, axes)
         gathered = padded("all_gather", b.data, axes, concat=along, invariant=invariant)
-        b = _join(gathered, b._splits, dim, len(axes))
+        b = join(gathered, b._splits, dim, len(axes))
     return b
 
 
@@ -57,13 +57,31 @@ def reduce_scatter(
         split: The rule for the new split. By default, that of an argument of the same length
             over the same axes, or else `Chunks()`.
     """
-    caller, names, b = "shard.reduce_scatter", _names(axis_name), _padded.view(x)
-    dim = _padded.dimension(caller, b, scatter_dimension, "scatter_dimension")
-    data, splits = _cut(caller, b, dim, names, split)
+    return _scatter(x, _names(axis_name), scatter_dimension, split, disjoint=False)
+
+
+def total(partial: Any, axes: Axes, scatter: int | None = None, disjoint: bool = False) -> Any:
+    """Finish a partial sum over `axes`, which do not split it, and split it along `scatter`.
+
+    `disjoint` promises that all ranks but one hold zero for each element, as in a lookup.
+    """
+    if not axes:
+        return partial
+    if scatter is not None:
+        return _scatter(partial, axes, scatter, None, disjoint)
+    b = _padded.view(partial)
+    for split in b._splits:
+        _check_lengths_agree("shard.psum", split, axes)
+    return b._like(padded("psum", b.data, axes, invariant=True, disjoint=disjoint))
+
+
+def _scatter(x: Any, names: Axes, dimension: int, rule: Rule | None, disjoint: bool) -> Block:
+    caller, b = "shard.reduce_scatter", _padded.view(x)
+    dim = _padded.dimension(caller, b, dimension, "scatter_dimension")
+    data, splits = cut(caller, b, dim, names, rule)
     _padded.check_distinct_axes(caller, splits, x)
-    return Block(
-        padded("reduce_scatter", data, names, split=_with_lengths(splits, dim, names)), splits
-    )
+    along_cut = with_lengths(splits, dim, names)
+    return Block(padded("reduce_scatter", data, names, split=along_cut, disjoint=disjoint), splits)
 
 
 def all_to_all(
@@ -82,10 +100,10 @@ def all_to_all(
             "Pass two, or use shard.reshard to change the partition of one."
         )
     b = _minor(b, concat, names)
-    data, splits = _cut(caller, b, dim, names, split)
-    cut, joined = (_with_lengths(splits, each, names) for each in (dim, concat))
-    received = padded("all_to_all", data, names, split=cut, concat=joined)
-    return _join(received, splits, concat, len(names))
+    data, splits = cut(caller, b, dim, names, split)
+    along_cut, joined = (with_lengths(splits, each, names) for each in (dim, concat))
+    received = padded("all_to_all", data, names, split=along_cut, concat=joined)
+    return join(received, splits, concat, len(names))
 
 
 def psum(x: Any, axis_name: AxisName) -> Any:
@@ -154,7 +172,7 @@ def _names(axis_name: AxisName) -> Axes:
     return _split.as_axes(axis_name)
 
 
-def _with_lengths(splits: _padded.Splits, dim: int, axes: Axes) -> tuple[int, Any]:
+def with_lengths(splits: _padded.Splits, dim: int, axes: Axes) -> tuple[int, Any]:
     """`dim`, and the lengths along it, if they are uneven and the same in every group."""
     split = splits[dim]
     if isinstance(split, Split) and split.is_padded and split.axes == axes:
@@ -211,7 +229,7 @@ def _minor(b: Block, dim: int, axes: Axes) -> Block:
     )
 
 
-def _join(data: jax.Array, splits: _padded.Splits, dim: int, count: int) -> Any:
+def join(data: jax.Array, splits: _padded.Splits, dim: int, count: int) -> Any:
     """Close the gaps in `data`, which has end to end the storage of the split's last axes."""
     split = splits[dim]
     assert split
@@ -248,7 +266,7 @@ def locate(lengths: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     return run, row - starts[run]
 
 
-def _cut(
+def cut(
     caller: str, b: Padded, dim: int, names: Axes, rule: Rule | None
 ) -> tuple[jax.Array, _padded.Splits]:
     """Open gaps along `dim`, so that equal pieces of it are the storage of the ranks of `names`."""

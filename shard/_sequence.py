@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 import collectives
+from collectives._dtypes import limit
 from shard import _collectives, _padded, _reduce, _shapes, _split
 from shard._block import Block
 from shard._padded import Padded
@@ -73,7 +74,7 @@ def take(b: Any, indices: Any, axis: int | None = None) -> Any:
     """
     b, dim = _along("shard.take", b, axis)
     rows, axes = own_rows("shard.take", b, indices, dim, from_end=True)
-    return _reduce.cast(_collectives.psum(rows, axes), b.dtype) if axes else rows
+    return _reduce.cast(_collectives.total(rows, axes, disjoint=True), b.dtype) if axes else rows
 
 
 def own_rows(caller: str, b: Padded, indices: Any, dim: int, from_end: bool) -> tuple[Any, Axes]:
@@ -152,7 +153,7 @@ def _along(caller: str, x: Any, axis: int | None) -> tuple[Padded, int]:
 
 def _least(dtype: Any) -> Any:
     """`lax.top_k` orders floats by their bits, which puts a negative NaN below -inf."""
-    return -np.nan if jnp.issubdtype(dtype, jnp.floating) else _reduce.limit(dtype, highest=False)
+    return -np.nan if jnp.issubdtype(dtype, jnp.floating) else limit(dtype, highest=False)
 
 
 def _fetch(

@@ -9,7 +9,7 @@ from shard import _collectives, _einsum, _padded, _sequence
 from shard._padded import Padded
 from shard._reduce import cast, wide
 from shard._split import Axes
-from shard.nn import _layouts
+from shard.nn import _layouts, _tokens
 
 
 def linear(x: Any, w: Any, bias: Any = None, *, layout: str, scatter: str | None = None) -> Any:
@@ -17,7 +17,8 @@ def linear(x: Any, w: Any, bias: Any = None, *, layout: str, scatter: str | None
 
     With `w` split by columns this is a column-parallel layer: the result is split along H, and
     `x` is first gathered if it is split over the same axes. With `w` split by rows it is a
-    row-parallel layer: the ranks' products are added, in f32 at least, and then the bias is, once.
+    row-parallel layer: each rank sends its product in the result's dtype, the products are added
+    in f32 at least, and then the bias is, once.
 
     Args:
         w: A matrix of (inputs, outputs). A tuple of them gives a tuple of results, and shares the
@@ -51,19 +52,28 @@ def linear(x: Any, w: Any, bias: Any = None, *, layout: str, scatter: str | None
     # reduce-scatter. Only a matrix that every rank has whole needs it invariant.
     columns = [_padded.axes_of(matrix._splits[1:]) for matrix in weights]
     axes = tuple(dict.fromkeys(axis for each in columns for axis in each))
-    x = _collectives.gather_over(x, axes, invariant=any(each != axes for each in columns))
+    invariant, hidden = any(each != axes for each in columns), layout.index("H")
+    x, gaps = _tokens.gather(x, axes, invariant, hidden)
     varying = _padded.view(x)._like(collectives.pvary(_padded.view(x).data, axes))
 
     def project(matrix: Padded, vector: Any, split_over: Axes) -> Any:
-        operands = varying if split_over == axes else x, matrix._like(matrix.data)
-        dtype = jnp.result_type(*(v.dtype for v in (*operands, vector) if v is not None))
-        subscripts = f"{layout},Hf->{layout.replace('H', 'f')}"
-        y = _einsum.einsum(subscripts, *operands, preferred_element_type=wide(dtype))
-        inner = matrix._splits[0] or _padded.view(x)._splits[layout.index("H")]
-        y = _total(y, inner.axes if inner else (), dim)
-        if vector is not None:
-            y += cast(vector, y.dtype)[tuple(slice(None) if c == "H" else None for c in layout)]
-        return cast(y, dtype)
+        rows, w = varying if split_over == axes else x, matrix._like(matrix.data)
+        dtype = jnp.result_type(*(v.dtype for v in (rows, w, vector) if v is not None))
+
+        def product(rows: Any) -> Any:
+            # XLA adds a narrow product's terms in f32, and rounds once.
+            subscripts = f"{layout},Hf->{layout.replace('H', 'f')}"
+            return _einsum.einsum(subscripts, rows, w, preferred_element_type=dtype)
+
+        inner = _padded.axes_of([matrix._splits[0] or _padded.view(x)._splits[hidden]])
+        if inner and dim is not None and dim != hidden and not gaps:
+            y = _tokens.scatter(product, rows, inner, dim)
+        else:
+            y = _collectives.total(_tokens.close(product(rows), gaps), inner, dim)
+        if vector is None:
+            return y
+        along_h = tuple(slice(None) if letter == "H" else None for letter in layout)
+        return cast(cast(y, wide(dtype)) + cast(vector, wide(dtype))[along_h], dtype)
 
     results = tuple(map(project, weights, biases, columns))
     return results if several else results[0]
@@ -94,15 +104,8 @@ def embedding(tokens: Any, table: Any, *, layout: str, scatter: str | None = Non
         )
     tokens = _collectives.gather_over(tokens, _padded.axes_of(b._splits))
     rows, axes = _sequence.own_rows(caller, b, tokens, 0, from_end=False)
-    return _total(_layouts.relayout(rows, layout.replace("H", "") + "H", layout), axes, dim)
-
-
-def _total(partial: Any, axes: Axes, scatter: int | None) -> Any:
-    if not axes:
-        return partial
-    if scatter is None:
-        return _collectives.psum(partial, axes)
-    return _collectives.reduce_scatter(partial, axes, scatter)
+    rows = _layouts.relayout(rows, layout.replace("H", "") + "H", layout)
+    return _collectives.total(rows, axes, dim, disjoint=True)
 
 
 def _scatter_dimension(caller: str, scatter: Any, layout: str) -> int | None:
