@@ -4,12 +4,15 @@ python3 run.py demo [--weights FILE]
 python3 run.py generate [--help]
 python3 run.py test [pytest's arguments]
 python3 run.py compilers [pytest's arguments]
+python3 run.py gpu [--ranks N] [--seconds LIMIT]
 python3 run.py stress [--minutes N]
 python3 run.py lint
 python3 run.py docs
 """
 
+import ctypes
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -72,14 +75,43 @@ def check_compilers(*arguments: str) -> "int | str":
     return max(codes, key=abs, default=PYTEST_FOUND_NO_TEST)
 
 
+def count_gpus() -> int:
+    """Ask NVIDIA's driver, which needs no package."""
+    try:
+        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    except OSError:
+        return 0
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed else count.value
+
+
+def check_on_gpu(*arguments: str) -> str:
+    """Hand this process over to the checks on real NCCL, or return what they lack."""
+    if not count_gpus():
+        return (
+            "gpu: found no NVIDIA GPU, so nothing was installed or checked.\n"
+            "Use a Linux machine where nvidia-smi lists one, and CUDA_VISIBLE_DEVICES does not "
+            "hide it.\nWith no GPU, `python3 run.py compilers` compiles for one, and "
+            "`python3 run.py test tests/gpu` rehearses these checks on the CPU."
+        )
+    if not shutil.which("cc"):
+        return "gpu: found no `cc` to build the generated C.\nInstall a C compiler, such as gcc."
+    python = prepare("gpu-checks", "-gpu")
+    os.chdir(ROOT)
+    # With no process in between, a signal to this one reaches the launcher, and so ends the ranks.
+    os.execv(python, [python, "-m", "tests.gpu", *arguments])
+
+
 def main(task: str = "", *arguments: str) -> "int | str | None":
-    if task not in (*TASKS, "compilers"):
+    if task not in (*TASKS, "compilers", "gpu"):
         return __doc__
     if sys.version_info < (3, 11):  # noqa: UP036
         return f"This is Python {sys.version.split()[0]}. Use 3.11 or later."
     try:
         if task == "compilers":
             return check_compilers(*arguments)
+        if task == "gpu":
+            return check_on_gpu(*arguments)
         python = prepare(EXTRAS.get(task, task))
         for command in TASKS[task]:
             directory = None if task == "demo" else ROOT  # --weights may be a relative path.
