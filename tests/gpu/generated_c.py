@@ -38,7 +38,11 @@ class Job:
 
     def outcomes(self, library, rank, world, stream, in_steps):
         """Run on this rank. Yields (name, failure) for each case."""
-        operands = [np.ascontiguousarray(case.operand()[rank]) for case in self.cases]
+        # A mean of integers and a sum of bools convert their operand before the site.
+        operands = [
+            np.ascontiguousarray(case.operand()[rank], site.dtype).reshape(site.shape)
+            for case, site in zip(self.cases, self.sites, strict=True)
+        ]
         results = [np.empty(site.result_shape, site.dtype) for site in self.sites]
         for result in results:
             ctypes.memset(result.ctypes.data, UNWRITTEN, result.nbytes)

@@ -41,7 +41,7 @@ def test_the_world_and_a_plan_link_with_the_real_libraries_and_load(tmp_path):
 
 
 def test_the_driver_gets_the_oracles_results_by_both_entry_points(tmp_path_factory):
-    jobs = list(generated_c.jobs(RANKS, r"uneven|\(bfloat16\[\d\d?\b"))
+    jobs = list(generated_c.jobs(RANKS, r"uneven|\(bfloat16\[\d\d?\b|pmean\(int16|psum\(bool"))
     assert len(jobs) == 4
     for job in jobs:
         program = Program(job.source, tmp_path_factory.mktemp("c"))
