@@ -17,7 +17,6 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-import collectives
 from collectives import _compat, _dtypes
 from shard import _padded
 from shard._split import AnySplit, Split
@@ -64,6 +63,7 @@ def fits(labels: Sequence[str], xs: Sequence[Array], options: dict[str, Any]) ->
         and all(map(_dtypes.is_float, dtypes))
         and not any(jax.typeof(x).weak_type for x in xs)
         and set(options) <= {"precision", "preferred_element_type"}
+        and not isinstance(options.get("precision"), tuple | list)
     )
 
 
@@ -81,12 +81,14 @@ def multiply(
         (labels[0], labels[1], labels[2]),
         tuple(zip(padded, least, strict=True)),
         jax.dtypes.canonicalize_dtype(preferred_element_type or jnp.result_type(*xs)),
-        tuple(precision) if isinstance(precision, list) else precision,
+        # The setting is read now, since its block may have ended when this is lowered.
+        precision or jax.config.jax_default_matmul_precision or "default",
     )
-    operands = [*xs, *(split.length() for split in padded.values())]
-    varying = {axis for x in operands for axis in jax.typeof(x).mat.varying}
-    xs = collectives.pvary(list(xs), tuple(sorted(varying, key=str)))
-    return _product_p.bind(*xs, *operands[2:], product=product)
+    lengths = [split.length() for split in padded.values()]
+    varying = {axis for x in (*xs, *lengths) for axis in jax.typeof(x).mat.varying}
+    lacking = [tuple(sorted(varying - jax.typeof(x).mat.varying, key=str)) for x in xs]
+    xs = [lax.pcast(x, axes, to="varying") for x, axes in zip(xs, lacking, strict=True)]
+    return _product_p.bind(*xs, *lengths, product=product)
 
 
 def _zeroed(
@@ -171,10 +173,9 @@ def _transpose(cotangent: Any, left: Any, right: Any, *lengths: Array, product: 
     side = 0 if ad.is_undefined_primal(left) else 1
     own, other = (left, right) if side == 0 else (right, left)
     labels = product.labels[2], product.labels[1 - side], product.labels[side]
-    precision = product.precision
-    if isinstance(precision, tuple) and side == 1:
-        precision = precision[::-1]
-    back = Product(labels, product.padded, own.aval.dtype, precision, is_weight_gradient=side == 1)
+    back = Product(
+        labels, product.padded, own.aval.dtype, product.precision, is_weight_gradient=side == 1
+    )
     gradients: list[Any] = [None] * (2 + len(lengths))
     if type(cotangent) is not ad.Zero:
         gradients[side] = _product_p.bind(cotangent, other, *lengths, product=back)

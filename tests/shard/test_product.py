@@ -77,3 +77,13 @@ def test_gaps_in_a_gathered_sequence_reach_no_result_and_no_gradient(rule, how):
     f = mapped(parallel, specs, how=how, splits=splits)
     args = normal(13, 3), normal(3, 11), normal(11), normal(11, 3)
     assert_agrees(f, lambda x, up, bias, down: (x @ up + bias) @ down, *args)
+
+
+def test_the_default_precision_is_that_of_the_trace():
+    def parallel(x, w):
+        with jax.default_matmul_precision("highest"):
+            return shard.psum(x @ w, "i")
+
+    f = mapped(parallel, (P(None, "i"), P("i")), P())
+    both = jax.jit(jax.value_and_grad(lambda *args: f(*args).sum(), (0, 1)))
+    assert both.lower(normal(3, 13), normal(13, 2)).as_text().count("[HIGHEST, HIGHEST]") == 3
