@@ -140,17 +140,17 @@ def collective_broadcast(x: Any, axis_name: AxisName, source: int) -> Any:
     """
     names = _names(axis_name)
 
-    def send(value: Any) -> Any:
-        return collectives.collective_broadcast(value, names, source)
+    def payload(b: Block) -> tuple[jax.Array, list[Any]]:
+        return b.data, [split.rows if isinstance(split, Ragged) else None for split in b._splits]
 
-    def send_block(b: Block) -> Any:
-        data, splits = send(b.data), list(b._splits)
+    def arrived(b: Block, data: jax.Array, rows: list[Any]) -> Any:
+        splits = list(b._splits)
         sizes = [collectives.axis_size(name) for name in names]
         position = dict(zip(names, np.unravel_index(source, sizes), strict=True))
         for dim, split in enumerate(b._splits):
             rest = tuple(axis for axis in split.axes if axis not in names) if split else ()
             if isinstance(split, Ragged):
-                splits[dim] = Ragged(rest, split.capacity, send(split.rows))
+                splits[dim] = Ragged(rest, split.capacity, rows[dim])
             elif split:
                 grid = np.reshape(
                     split.partition.lengths, [*map(collectives.axis_size, split.axes)]
@@ -161,10 +161,11 @@ def collective_broadcast(x: Any, axis_name: AxisName, source: int) -> Any:
                 splits[dim] = Split(rest, partition) if rest else None
         return b._like(data, splits)
 
-    def is_block(node: Any) -> bool:
-        return isinstance(node, Block)
-
-    return jax.tree.map(lambda b: send_block(b) if is_block(b) else send(b), x, is_leaf=is_block)
+    # In one call, small leaves share a collective.
+    leaves, tree = jax.tree.flatten(x, lambda node: isinstance(node, Block))
+    payloads = [payload(b) if isinstance(b, Block) else b for b in leaves]
+    received = zip(leaves, collectives.collective_broadcast(payloads, names, source), strict=True)
+    return tree.unflatten(arrived(b, *got) if isinstance(b, Block) else got for b, got in received)
 
 
 def _names(axis_name: AxisName) -> Axes:

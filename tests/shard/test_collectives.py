@@ -198,3 +198,12 @@ def test_ragged_all_to_all_is_alltoallv_with_an_inverse(how, capacity):
             )
 
         assert_agrees(f, whole, x, counts.ravel())
+
+
+def test_the_leaves_of_a_broadcast_share_one_collective():
+    f = shard.shard_map(
+        lambda tree: shard.collective_broadcast(tree, "i", 6), make_mesh(i=8), P("i"), P()
+    )
+    tree = [normal(13, n) for n in (1, 2, 3)]
+    assert_close(f(tree), [leaf[12:] for leaf in tree], 0)
+    assert f.lower(tree).as_text().count("stablehlo.all_reduce") == 1
