@@ -29,8 +29,9 @@ def of_mesh(platform: str, mesh: Any, backend: Any = None) -> tuple[int, ...]:
 def _node(device: Any) -> int:
     # A GPU often has a process to itself, but XLA numbers its NVLink domain as a slice. It leaves
     # that number at 0 for devices that are only compiled for.
-    real_gpu = device.platform == "gpu" and not _compat.is_compile_only(device)
-    return device.slice_index if real_gpu else device.process_index
+    if device.platform == "gpu" and not _compat.is_compile_only(device):
+        return getattr(device, "slice_index", device.process_index)
+    return device.process_index
 
 
 def grid(op: Collective, mesh: Mesh, nodes: tuple[int, ...]) -> np.ndarray:
