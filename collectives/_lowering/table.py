@@ -79,9 +79,19 @@ def _needs_whole_bytes(case: Case) -> bool:
     wanted = _large_on_accelerator(case) or case.op.options.lowering == "native"
     if not (wanted and case.target.accelerator):
         return True
-    if case.op.kind in _BROADCAST:  # XLA:GPU would hand NCCL a row that ends within a byte.
-        return case.x.ndim == 0 or case.x.shape[-1] % 4 != 0
-    return case.op.kind not in MOVES and jax.dtypes.itemsize_bits(case.dtype) < 4
+    if case.op.kind in MOVES:
+        return case.gpu and not _packed_by_xla(case)
+    return jax.dtypes.itemsize_bits(case.dtype) < 4
+
+
+def _packed_by_xla(case: Case) -> bool:
+    """Whether XLA:GPU packs this move into bytes. If not, it may hand NCCL a type that it lacks."""
+    op, shape, per_byte = case.op, case.x.shape, 8 // jax.dtypes.itemsize_bits(case.dtype)
+    row = 1 if not shape or (op.concat == len(shape) and not op.tiled) else shape[-1]
+    if op.kind == "all_to_all" and (op.split, op.concat) != (0, 0):
+        return False
+    piece = shape[0] // op.group_size if op.kind == "all_to_all" else row
+    return row % per_byte == piece % per_byte == 0
 
 
 def _emulated_on_tpu(case: Case) -> bool:
