@@ -102,7 +102,7 @@ class Program:
             if isinstance(old, Layout) and old.axes and old.splits != new.splits:
                 return None
             if new:
-                dtype = x.dtype if type(x) is Array else jax.typeof(x).dtype
+                dtype = x.dtype if type(x) in (Array, jax.ShapeDtypeStruct) else jax.typeof(x).dtype
                 leaves[at] = _put.store(jax.ShapeDtypeStruct(new.shape, dtype), new).data
         return self._outermost, pack(leaves)[0]
 
