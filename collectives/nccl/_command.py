@@ -2,7 +2,6 @@
 
 import argparse
 import ast
-import contextlib
 import dataclasses
 import functools
 import importlib
@@ -13,12 +12,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
 import collectives
 from collectives import _compat, _flags
 from collectives.nccl._operation import NAMES
-from collectives.nccl._plan import plan
+from collectives.nccl._plan import compiled_plan, plan
 from collectives.nccl.schedules import Network
 from collectives.testing import compile_only_mesh
 
@@ -52,8 +51,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--target", help="compile for this, such as h100 or v5e:2x4, and not the devices at hand")
     add("--deterministic", action="store_true", help="trace under that option")
     add("--nccl-version", type=_version, default=(2, 28), metavar="X.Y", help="default: 2.28")
-    add("--mesh", type=_mesh, help="of a collective or a target, such as dp=8,tp=4 (default: i=8)")
     add = parser.add_argument_group("for one collective").add_argument
+    add("--mesh", type=_mesh, help="such as dp=8,tp=4 (default: i=8)")
     add("--axes", type=lambda text: tuple(text.split(",")), help="such as tp,dp (default: all)")
     add("--groups", type=_literal, help="such as '[[0,2],[1,3]]'")
     add("--split", type=int, help="the dimension that is cut (default: 0)")
@@ -73,19 +72,13 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     wide = any(x.dtype.itemsize >= 8 and x.dtype != "complex64" for x in args.arrays)
     try:
         network = Network(**{f.name: getattr(args, f.name) for f in dataclasses.fields(Network)})
-        mesh: Any = args.mesh or _mesh("i=8")
-        compiled = args.compiled or args.target is not None
-        if args.target is not None:
-            mesh = compile_only_mesh(args.target, **mesh.shape)
-        elif compiled and not _compat.backend_has_started() and jax.config.jax_num_cpu_devices < 0:
-            jax.config.update("jax_num_cpu_devices", min(mesh.size, _MOST_CPU_DEVICES))
-        f, arrays = _collective(args, mesh) if args.what in NAMES else _function(args)
-        with (
-            jax.enable_x64(wide),
-            collectives.options(deterministic=args.deterministic),
-            jax.set_mesh(mesh) if args.target else contextlib.nullcontext(),
-        ):
-            found = plan(f, *arrays, nccl_version=args.nccl_version, compiled=compiled)
+        with jax.enable_x64(wide), collectives.options(deterministic=args.deterministic):
+            f, arrays = _collective(args) if args.what in NAMES else _function(args)
+            if args.target is None:
+                found = plan(f, *arrays, nccl_version=args.nccl_version, compiled=args.compiled)
+            else:
+                place = functools.partial(_on_target, args.target)
+                found = compiled_plan(f, arrays, args.nccl_version, place)
         found = found.direct() if args.direct else found
         writers: dict[str, Any] = {"table": found.table, "json": found.to_json}
         print(found.to_c() if args.format == "c" else writers[args.format](network))
@@ -94,11 +87,18 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     return 0
 
 
-def _collective(args: argparse.Namespace, mesh: Any) -> tuple[Callable[..., Any], list[Any]]:
+def _on_target(target: str, mesh: AbstractMesh) -> Mesh:
+    return compile_only_mesh(target, **mesh.shape).update(axis_types=mesh.axis_types)
+
+
+def _collective(args: argparse.Namespace) -> tuple[Callable[..., Any], list[Any]]:
     taken = _KEYWORDS.get(args.what, {})
     _refuse_others(
         args, "mesh", "axes", "perm" if args.what == "ppermute" else "groups", *taken.values()
     )
+    mesh = args.mesh or _mesh("i=8")
+    if args.compiled and not _compat.backend_has_started():
+        jax.config.update("jax_num_cpu_devices", min(mesh.size, _MOST_CPU_DEVICES))
     axes = args.axes or mesh.axis_names
     keywords = {key: getattr(args, flag) or _DEFAULTS[flag] for key, flag in taken.items()}
 
@@ -125,7 +125,7 @@ def _function(args: argparse.Namespace) -> tuple[Callable[..., Any], list[Any]]:
         raise ValueError(
             f"{args.what!r} is unknown. Pass module:function, or one of {', '.join(NAMES)}."
         )
-    _refuse_others(args, *["mesh"] * (args.target is not None))
+    _refuse_others(args)
     sys.path.insert(0, "")
     f: Any = functools.reduce(getattr, name.split("."), importlib.import_module(module))
     return f, args.arrays

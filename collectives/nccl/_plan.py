@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,11 +61,20 @@ def plan(
             f"plan: compiled={compiled!r} is not a bool.\n"
             "Pass True, and choose the compiler by the mesh: see testing.compile_only_mesh."
         )
-    staged = _staging.stage(f, args, compiled)
-    if not compiled:
-        sites, unseen = trace(staged)
-        return Plan(tuple(sites), tuple(unseen), False, nccl_version)
-    program = _staging.compile(staged)
+    if compiled:
+        return compiled_plan(f, args, nccl_version)
+    sites, unseen = trace(_staging.stage(f, args, to_compile=False))
+    return Plan(tuple(sites), tuple(unseen), False, nccl_version)
+
+
+def compiled_plan(
+    f: Callable[..., Any],
+    args: Sequence[Any],
+    nccl_version: tuple[int, ...],
+    place: Callable[[Any], Any] | None = None,
+) -> "Plan":
+    """`plan(compiled=True)`. `place` gives an abstract mesh other devices than those at hand."""
+    program = _staging.compile(_staging.stage(f, args, to_compile=True), place)
     sites, unseen = _compiled.read(program.text, program.target)
     return Plan(tuple(sites), tuple(unseen), False, nccl_version, program.compiler)
 

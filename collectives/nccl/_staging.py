@@ -1,13 +1,12 @@
 """Take a function and its arguments to a jaxpr, and on to a compiled program."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from collectives import _compat
 from collectives._lowering.case import Target
@@ -21,6 +20,8 @@ class Staged(NamedTuple):
     closed: Any
     #: The constants of `closed`, and then the arrays among `args`.
     inputs: list[Any]
+    #: The meshes of the arguments as they were given, which `shard` may have replaced in `args`.
+    given: list[Any]
 
 
 class Compiled(NamedTuple):
@@ -32,6 +33,7 @@ class Compiled(NamedTuple):
 
 def stage(f: Callable[..., Any], args: Sequence[Any], to_compile: bool) -> Staged:
     """Trace `f` on the arrays among `args`. Everything else is passed as it is."""
+    given = _meshes_of(jax.tree.leaves(tuple(args)))
     # A function of `shard` runs otherwise under an outer trace, so ask it what a call would run.
     hook = getattr(f, "_on_storage", getattr(f, "_as_compiled", None) if to_compile else None)
     if hook:
@@ -40,53 +42,67 @@ def stage(f: Callable[..., Any], args: Sequence[Any], to_compile: bool) -> Stage
     arrays = [x for x in leaves if isinstance(x, _ARRAYS)]
 
     def on_arrays(*traced: Any) -> Any:
-        given = iter(traced)
-        filled = (next(given) if isinstance(x, _ARRAYS) else x for x in leaves)
+        values = iter(traced)
+        filled = (next(values) if isinstance(x, _ARRAYS) else x for x in leaves)
         return f(*jax.tree.unflatten(tree, filled))
 
     closed = jax.make_jaxpr(on_arrays)(*arrays)
-    return Staged(f, args, closed, [*closed.consts, *arrays])
+    return Staged(f, args, closed, [*closed.consts, *arrays], given)
 
 
 def sharding_of(x: Any) -> Any:
     return None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
 
 
-def compile(staged: Staged) -> Compiled:
-    """Compile it as a call would, or as `jax.jit` would if it is not jitted."""
+def compile(staged: Staged, place: Callable[[AbstractMesh], Mesh] | None = None) -> Compiled:
+    """Compile it as a call would, or as `jax.jit` would if it is not jitted.
+
+    `place` gives an abstract mesh its devices, in place of those at hand.
+    """
     f: Any = staged.f
-    args = staged.args
-    if not hasattr(f, "lower"):
-        # Constants become arguments, or XLA would not know how they are split.
-        count, jaxpr = len(staged.closed.consts), staged.closed.jaxpr
-        f = jax.jit(lambda *xs: jax.core.eval_jaxpr(jaxpr, xs[:count], *xs[count:]))
-        args = staged.inputs
-    shardings = [s for s in map(sharding_of, staged.inputs) if isinstance(s, NamedSharding)]
-    named = [*(s.mesh for s in shardings), *_meshes(staged.closed.jaxpr), _compat.concrete_mesh()]
+    named = [*_meshes_of(staged.inputs), *_meshes(staged.closed.jaxpr), _compat.concrete_mesh()]
     named = [mesh for mesh in named if not mesh.empty]
-    concrete = [mesh for mesh in named if isinstance(mesh, Mesh)]
-    mesh = concrete[0] if concrete else _at_hand(named[0] if named else AbstractMesh((1,), ("i",)))
-
-    def on_devices(x: Any) -> Any:
-        sharding = sharding_of(x)
-        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
-            return x.update(sharding=sharding.update(mesh=mesh))
-        return x
-
-    with jax.set_mesh(mesh) if named and not concrete else contextlib.nullcontext():
-        program = f.lower(*jax.tree.map(on_devices, args)).compile()
+    concrete = [mesh for mesh in (*named, *staged.given) if isinstance(mesh, Mesh)]
+    if place and (concrete or not named):
+        found = f"is on {concrete[0].devices.flat[0].device_kind}" if concrete else "has no mesh"
+        raise ValueError(
+            f"plan: a target is given, and the function {found}.\n"
+            "Write it for a jax.sharding.AbstractMesh, or leave the target out."
+        )
+    abstract = named[0] if named else AbstractMesh((1,), ("i",))
+    mesh = concrete[0] if concrete else (place or _at_hand)(abstract)
+    if hasattr(f, "lower") and any(isinstance(each, Mesh) for each in named):
+        program = f.lower(*staged.args).compile()
+    else:
+        program = _lower_on(mesh, staged).compile()
     device = mesh.devices.flat[0]
     where = "by its compiler alone" if _compat.is_compile_only(device) else "the devices at hand"
     target = Target(device.platform, tuple(mesh.shape.items()))
     return Compiled(program.as_text(), target, f"{mesh.size} x {device.device_kind}, {where}")
 
 
+def _lower_on(mesh: Mesh, staged: Staged) -> Any:
+    """Constants become arguments, or XLA would not know how they are split. One more argument,
+    which nothing reads, tells JAX the devices if only an abstract mesh is named."""
+
+    def run(_: Any, *xs: Any) -> Any:
+        count = len(staged.closed.consts)
+        return jax.core.eval_jaxpr(staged.closed.jaxpr, xs[:count], *xs[count:])
+
+    anchor = jax.ShapeDtypeStruct((), np.int32, sharding=NamedSharding(mesh, PartitionSpec()))
+    return jax.jit(run, keep_unused=True).lower(anchor, *staged.inputs)
+
+
+def _meshes_of(xs: Sequence[Any]) -> list[Any]:
+    return [each.mesh for each in map(sharding_of, xs) if isinstance(each, NamedSharding)]
+
+
 def _at_hand(wanted: Mesh | AbstractMesh) -> Mesh:
     if wanted.size > jax.device_count():
         raise ValueError(
             f"plan: compiled=True needs devices for the mesh {dict(wanted.shape)}, and JAX has "
-            f"{jax.device_count()}.\nUse collectives.testing.compile_only_mesh, or call "
-            f"collectives.testing.fake_devices({wanted.size}) before anything makes an array."
+            f"{jax.device_count()}.\nUse collectives.testing.compile_only_mesh, or explain's "
+            f"--target; or set JAX_NUM_CPU_DEVICES={wanted.size}."
         )
     devices = np.reshape(jax.devices()[: wanted.size], wanted.axis_sizes)
     return Mesh(devices, wanted.axis_names, axis_types=wanted.axis_types)

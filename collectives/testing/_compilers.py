@@ -60,10 +60,11 @@ def compile_only_mesh(target: str, /, **sizes: int) -> Mesh:
     Returns:
         A mesh with Auto axes, whose devices lie as `jax.make_mesh` would lay them.
     """
-    if not sizes or not all(type(n) is int and n > 0 for n in sizes.values()):
+    if not sizes or not all(isinstance(n, int | np.integer) and n > 0 for n in sizes.values()):
         raise ValueError(
             f"{_CALLER}: the sizes are {sizes}.\nPass positive integers, such as dp=16, tp=8."
         )
+    sizes = {axis: int(size) for axis, size in sizes.items()}
     if target == "h100":
         devices = np.reshape(_gpus(sizes), [*sizes.values()])
     elif isinstance(target, str) and (match := _TPU_SLICE.fullmatch(target)):

@@ -77,6 +77,27 @@ def test_the_command_compiles_for_a_target(capsys, target, name, reduction):
     assert mesh_for(target, i=8).devices[0].device_kind in record["compiler"]
 
 
+ABSTRACT = jax.sharding.AbstractMesh((2, 4), ("dp", "tp"))
+by_shard = shard.shard_map(lambda b: shard.all_gather(b, "tp"), ABSTRACT, jax.P("tp"), jax.P())
+
+
+def gathered(x):
+    specs = {"in_specs": jax.P("tp"), "out_specs": jax.P(), "check_vma": False}
+    mesh = ABSTRACT.update(axis_types=(jax.sharding.AxisType.Auto,) * 2)
+    return jax.shard_map(lambda x: lax.all_gather(x, "tp"), mesh=mesh, **specs)(x)
+
+
+@TARGETS
+def test_an_abstract_mesh_takes_the_devices_of_an_argument_or_of_the_command(capsys, target):
+    mesh = mesh_for(target, dp=2, tp=4)
+    kind = mesh.devices.flat[0].device_kind
+    plan = nccl.plan(by_shard, typed(mesh, (13, 128), "bfloat16", "tp"), compiled=True)
+    assert kind in plan.compiler and [call.datatype for call in plan] == ["ncclBfloat16"]
+    for name in ("by_shard", "gathered"):
+        main(["explain", f"{__name__}:{name}", "bfloat16[16,128]", "--target", target])
+        assert re.search(f"(?s){kind}.*ncclAllGather +512 +ncclBfloat16", capsys.readouterr().out)
+
+
 @pytest.mark.h100
 def test_the_manuals_example(capsys):
     page = Path(__file__).parents[2] / "docs" / "accelerators.md"

@@ -126,6 +126,25 @@ def test_an_abstract_mesh_gets_the_devices_at_hand_if_there_are_enough():
     assert not nccl.plan(jnp.sin, X, compiled=True).calls
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_uneven_type_on_explicit_axes(compiled):
+    x = jax.ShapeDtypeStruct(
+        (13,), "float32", sharding=NamedSharding(jax.make_mesh((8,), ("i",)), P("i"))
+    )
+    f = shard.shard_map(shard.sum, x.sharding.mesh, P("i"), P())
+    assert nccl.plan(f, x, compiled=compiled).nbytes == 4
+
+
+def on_devices_of_its_own(x):
+    return on_rows(total)(x)
+
+
+def test_a_target_is_refused_for_a_function_that_names_its_devices(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["explain", f"{__name__}:on_devices_of_its_own", "float32[8]", "--target", "h100"])
+    assert "the function is on cpu.\nWrite it for a jax.sharding.Abs" in capsys.readouterr().err
+
+
 def test_the_assertion_and_the_command_can_use_it(capsys):
     f, x = shard.jit(column_sums), shard.put(normal(13, 6), ROWS)
     assert_communication(f, x, counts={"psum": 1}, max_bytes=24, compiled=True)
