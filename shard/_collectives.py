@@ -165,7 +165,8 @@ def collective_broadcast(x: Any, axis_name: AxisName, source: int) -> Any:
     leaves, tree = jax.tree.flatten(x, lambda node: isinstance(node, Block))
     payloads = [payload(b) if isinstance(b, Block) else b for b in leaves]
     received = zip(leaves, collectives.collective_broadcast(payloads, names, source), strict=True)
-    return tree.unflatten(arrived(b, *got) if isinstance(b, Block) else got for b, got in received)
+    results = [arrived(b, *got) if isinstance(b, Block) else got for b, got in received]
+    return jax.tree.unflatten(tree, results)
 
 
 def _names(axis_name: AxisName) -> Axes:

@@ -148,6 +148,7 @@ def _apply_on_gpu(left: Array, right: Array, *lengths: Array, product: Product) 
         _masked(product, side, lax.slice_in_dim(x, common, None, axis=dim), lengths, common)
         for side, (x, dim) in enumerate(pairs)
     ]
+    # XLA adds one inside the other's kernel. In f32 they would take more room than the copies.
     return product.of(*heads) + product.of(*tails)
 
 

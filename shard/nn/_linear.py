@@ -71,7 +71,7 @@ def linear(x: Any, w: Any, bias: Any = None, *, layout: str, scatter: str | None
         else:
             y = _collectives.total(_tokens.close(product(rows), gaps), inner, dim)
         if vector is None:
-            return y
+            return cast(y, dtype)  # A sum counts bools as integers.
         along_h = tuple(slice(None) if letter == "H" else None for letter in layout)
         return cast(cast(y, wide(dtype)) + cast(vector, wide(dtype))[along_h], dtype)
 

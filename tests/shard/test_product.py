@@ -56,6 +56,11 @@ def test_two_padded_labels_summed_at_once_and_second_derivatives():
     assert_close(derivatives(f), derivatives(functools.partial(jnp.einsum, "aij,jbi->ab")), 1e-4)
 
 
+def test_a_layer_of_bools_gives_bools():
+    f = mapped(functools.partial(nn.linear, layout="SH"), (P(None, "i"), P("i")), P())
+    assert_close(f(np.ones((1, 13), bool), np.ones((13, 1), bool)), np.ones((1, 1), bool))
+
+
 def test_a_gradient_has_its_operands_dtype():
     def parallel(x, w):
         return shard.psum(shard.einsum("ti,ih->th", x, w, preferred_element_type=np.float32), "i")
