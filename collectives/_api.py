@@ -284,6 +284,9 @@ def _summand(op: Collective, x: Any) -> Any:
     dtype = jax.typeof(x).dtype
     if op.kind == "pmean" and not jnp.issubdtype(dtype, jnp.inexact):
         wide = np.float64 if dtype.itemsize == 8 else np.float32
+        if isinstance(x, jax.core.Tracer) and _dtypes.is_sub_byte(dtype):
+            # XLA:GPU would convert after an all-to-all, and hand NCCL a type that it lacks.
+            return jax.lax.optimization_barrier(x.astype(wide))
         return float(x) if isinstance(x, int) else x.astype(wide)
     if dtype == np.bool_:
         return np.int32(x) if isinstance(x, bool) else x.astype(np.int32)

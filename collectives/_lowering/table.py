@@ -85,13 +85,15 @@ def _needs_whole_bytes(case: Case) -> bool:
 
 
 def _packed_by_xla(case: Case) -> bool:
-    """Whether XLA:GPU packs this move into bytes. If not, it may hand NCCL a type that it lacks."""
+    """Whether XLA:GPU is sure to pack this move: along dimension 0, in rows of whole bytes.
+
+    Otherwise it may hand NCCL a type that it lacks.
+    """
     op, shape, per_byte = case.op, case.x.shape, 8 // jax.dtypes.itemsize_bits(case.dtype)
-    row = 1 if not shape or (op.concat == len(shape) and not op.tiled) else shape[-1]
-    if op.kind == "all_to_all" and (op.split, op.concat) != (0, 0):
+    if not shape or op.split or op.concat:
         return False
-    piece = shape[0] // op.group_size if op.kind == "all_to_all" else row
-    return row % per_byte == piece % per_byte == 0
+    piece = shape[0] // op.group_size if op.kind == "all_to_all" else shape[-1]
+    return shape[-1] % per_byte == piece % per_byte == 0
 
 
 def _emulated_on_tpu(case: Case) -> bool:

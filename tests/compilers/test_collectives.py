@@ -30,6 +30,8 @@ from tests.compilers.support import (
 REDUCTIONS, EXTREMA = NAMES[:5], ("pmax", "pmin")
 NARROW = ["bfloat16", "float16", "float8_e4m3fn"]
 SMALL, LARGE = (32, 128), (1024, 1024)
+#: With JAX 0.10, libtpu crashes on any program that has a complex128, even the identity.
+TPU_DTYPES = [d for d in DTYPES if d != "complex128" or jax.__version_info__ >= (0, 11)]
 UNEQUAL = [[4, 1], [0, 5, 2, 3, 7], [6]]
 
 
@@ -90,7 +92,7 @@ def test_on_h100s(gpus, dtype):
 
 
 @ON_V5E
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", TPU_DTYPES)
 def test_on_v5e(monkeypatch, dtype):
     mesh, shape = mesh_for(V5E, i=8), LARGE
     if dtype.startswith(("float8", "float4")) and dtype not in NARROW:
@@ -102,8 +104,11 @@ def test_on_v5e(monkeypatch, dtype):
         assert 0 < bus_bytes(large) <= limit(V5E, mesh, name, dtype, shape), name
 
 
-@TARGETS
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [pytest.param(H100, dtype, marks=ON_H100) for dtype in DTYPES]
+    + [pytest.param(V5E, dtype, marks=ON_V5E) for dtype in TPU_DTYPES],
+)
 def test_every_kind_of_call_compiles(target, dtype):
     def body(x):
         calls = [ours(name) for name in NAMES]
@@ -240,7 +245,9 @@ def test_the_native_lowering_has_exactly_the_collectives_of_jax_lax(target, dtyp
 @pytest.mark.parametrize("dtype", ["int2", "int4", "float4_e2m1fn"])
 def test_large_moves_of_less_than_a_byte_along_any_dimension(dtype):
     def body(x):
-        exchanges = [collectives.all_to_all(x, "i", a, b, tiled=True) for a, b in ((0, 1), (1, 1))]
+        # To cut dimension 1 takes a transpose, which XLA:GPU cannot compile for int2 at all.
+        dims = [(0, 0), (0, 1), (1, 1)][: 2 if dtype == "int2" else 3]
+        exchanges = [collectives.all_to_all(x, "i", *each, tiled=True) for each in dims]
         gathers = [collectives.all_gather(x, "i", axis=axis) for axis in (0, 1, 2)]
         return exchanges, gathers, collectives.pbroadcast(x[:, 1:], "i", 1)
 
