@@ -73,14 +73,14 @@ def _rounds_once_as_it_is(case: Case) -> bool:
 
 
 def _needs_whole_bytes(case: Case) -> bool:
-    """On types under a byte, XLA:CPU refuses, aborts or garbles. The accelerators pack them."""
+    """On types under a byte, XLA:CPU refuses, aborts or garbles. Accelerators pack most of them."""
     if not _dtypes.is_sub_byte(case.dtype):
         return False
     wanted = _large_on_accelerator(case) or case.op.options.lowering == "native"
     if not (wanted and case.target.accelerator):
         return True
-    if case.op.kind in MOVES:
-        return case.gpu and not _packed_by_xla(case)
+    if case.gpu and case.op.kind in MOVES:
+        return not _packed_by_xla(case)
     return jax.dtypes.itemsize_bits(case.dtype) < 4
 
 

@@ -1,5 +1,6 @@
 """What each collective sends in the compiled program, beside what `jax.lax` sends."""
 
+import functools
 import math
 
 import jax
@@ -110,24 +111,28 @@ def test_on_v5e(monkeypatch, dtype):
     + [pytest.param(V5E, dtype, marks=ON_V5E) for dtype in TPU_DTYPES],
 )
 def test_every_kind_of_call_compiles(target, dtype):
-    def body(x):
-        calls = [ours(name) for name in NAMES]
-        equal = [[5, 0, 3, 6], [2, 7, 4, 1]]
-        calls += [ours(name, axis_index_groups=equal) for name in NAMES if name != "ppermute"]
-        calls += [ours(name, axis_index_groups=UNEQUAL) for name in NAMES[:4]]
-        calls.append(lambda x: collectives.pbroadcast(x, "i", 0, axis_index_groups=UNEQUAL))
-        calls.append(lambda x: collectives.all_to_all(x, "i", 0, 1, tiled=True))
-        calls.append(lambda x: collectives.all_gather(x, "i", axis=-1))
+    equal = [[5, 0, 3, 6], [2, 7, 4, 1]]
+    calls = [ours(name) for name in NAMES]
+    calls += [ours(name, axis_index_groups=equal) for name in NAMES if name != "ppermute"]
+    calls += [ours(name, axis_index_groups=UNEQUAL) for name in NAMES[:4]]
+    calls.append(lambda x: collectives.pbroadcast(x, "i", 0, axis_index_groups=UNEQUAL))
+    calls.append(lambda x: collectives.all_to_all(x, "i", 0, 1, tiled=True))
+    calls.append(lambda x: collectives.all_gather(x, "i", axis=-1))
+
+    def body(calls, x):
         results = []
         for options in ({}, {"deterministic": True}, {"lowering": "native"}):
             with collectives.options(**options):
                 results += [call(x) for call in calls]
         return results
 
-    # XLA:TPU cannot even negate a small array of int2, nor gather odd rows of complex128 twice.
-    whole_tiles = target == V5E and dtype in ("int2", "uint2", "complex128")
-    shape = (128, 128) if whole_tiles else (8, 3)
-    assert len(sent(compiled(*on_each_rank(body, mesh_for(target, i=8), shape, dtype)))) >= 6
+    # XLA:TPU cannot even negate a small array of int2, and aborts on a program with many of them.
+    # Nor can it gather odd rows of complex128 twice.
+    fragile = target == V5E and dtype in ("int2", "uint2", "complex128")
+    shape, programs = ((128, 128), [[call] for call in calls]) if fragile else ((8, 3), [calls])
+    for each in programs:
+        f = on_each_rank(functools.partial(body, each), mesh_for(target, i=8), shape, dtype)
+        assert sent(compiled(*f))
 
 
 @TARGETS
