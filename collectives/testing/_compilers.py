@@ -120,6 +120,11 @@ def _tpus(target: str, chips: int, sizes: dict[str, int]) -> list[Any]:
     try:
         return topologies.get_topology_desc(target, "tpu").devices
     except jax.errors.JaxRuntimeError as error:
+        if "lockfile" in str(error):
+            raise RuntimeError(
+                f"{_CALLER}: another process holds libtpu, which target={target!r} needs.\n"
+                "Compile for TPUs in one process at a time."
+            ) from error
         raise ValueError(
             f"{_CALLER}: libtpu refuses target={target!r}: {error}\n"
             "Pass a slice that exists, such as 'v5e:2x4'."
