@@ -10,6 +10,7 @@ nav:
   - Uneven shards: shard.md
   - Parallel layers: nn.md
   - Testing: testing.md
+  - GPUs and TPUs: accelerators.md
   - NCCL: nccl.md
   - Several processes: processes.md
   - Reproducible sums: determinism.md
