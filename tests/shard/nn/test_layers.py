@@ -172,12 +172,13 @@ def test_a_linear_layer_split_both_ways_with_an_uneven_hidden_size():
 
 
 def test_narrow_products_are_sent_as_they_are_and_added_in_f32():
-    x, w = (np.round(8 * normal(*shape)).astype(jnp.bfloat16) for shape in ((4, 64), (64, 5)))
+    # A rank's product is under 256, which bf16 holds exactly. Their partial sums are not.
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(2, 6, shape).astype(jnp.bfloat16) for shape in ((4, 64), (64, 5)))
     f = mapped(functools.partial(nn.linear, layout="SH"), (COLUMNS, ROWS), P())
-    products = np.einsum(
-        "srk,rkh->rsh", np.float32(x).reshape(4, 8, 8), np.float32(w).reshape(8, 8, 5)
-    )
-    assert_close(f(x, w), np.float32(products.astype(x.dtype)).sum(0).astype(x.dtype), 0)
+    assert_close(f(x, w), (np.float32(x) @ np.float32(w)).astype(jnp.bfloat16), 0)
+    (site,) = assert_communication(f, x, w, counts={"psum": 1}).sites
+    assert site.dtype == jnp.bfloat16
 
 
 @pytest.mark.parametrize("rule", RULES)
