@@ -61,6 +61,8 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
+    if collection_path.name == "_kernel.py":  # It has no example, and not every JAX can import it.
+        return True
     return (collection_path == COMPILER_CHECKS and not config.getoption("--compiler")) or None
 
 
@@ -70,7 +72,7 @@ def pytest_collection_modifyitems(config, items):
     if share := config.getoption("--share"):
         cases = collections.defaultdict(list)
         for item in items:
-            if not item.get_closest_marker("whole"):
+            if not any(map(item.get_closest_marker, ("whole", "needs"))):
                 cases[item.nodeid.partition("[")[0]].append(item)
         others = set()
         for group in (group for group in cases.values() if len(group) > 1):
@@ -81,6 +83,11 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in others]
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        pytest.importorskip(*marker.args, exc_type=ImportError)
 
 
 @pytest.fixture(autouse=True, scope="module")

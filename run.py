@@ -31,7 +31,10 @@ TASKS = {
 }
 #: The extras of each compiler's checks. A compiler is a JAX plugin, which would load in every
 #: other task too, so each has an environment of its own.
-COMPILERS = {"h100": "gpu-compiler,bench,demo,testing", "v5e": "tpu-compiler,bench,demo,testing"}
+COMPILERS = {
+    "h100": "gpu-compiler,pallas,bench,demo,testing",
+    "v5e": "tpu-compiler,bench,demo,testing",
+}
 NO_NETWORK = ["unshare", "--net", "--map-root-user"]
 PYTEST_FOUND_NO_TEST = 5
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from examples import gpt2_embedding, mixture_of_experts, train_digits
+from examples import gpt2_embedding, mixture_of_experts
 from tests.support import normal
 
 
@@ -43,7 +43,10 @@ def test_the_mixture_of_experts_equals_the_dense_computation(capsys):
     assert "capacity of 24: 0;" in capsys.readouterr().out
 
 
+@pytest.mark.needs("flax.nnx")
 def test_training_follows_one_device_and_resumes_on_another_mesh(tmp_path):
+    from examples import train_digits
+
     expected = train_digits.train(devices=1, epochs=3)
     assert np.mean(expected[-15:]) < expected[0] / 5
     losses = train_digits.train(8, 1, tmp_path) + train_digits.train(3, 3, tmp_path)

@@ -1,6 +1,7 @@
 """Run the passes of a norm on a backend."""
 
 import functools
+import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,11 @@ def run(backend: Xla | Pallas, passes: Sequence[Pass], tile: Tile) -> list[Array
 def _run(backend: Xla | Pallas, passes: tuple[Pass, ...], tile: Tile) -> list[Array]:
     if isinstance(backend, Xla):
         return _norm_xla.run(passes, tile, backend.platform)
+    if not importlib.util.find_spec("jax.experimental.pallas.triton"):
+        raise RuntimeError(
+            f"shard.nn: backend='pallas' needs Pallas's Triton backend, and JAX {jax.__version__} "
+            "has none.\nUse backend='xla', or pip install 'jax<0.12.2'."
+        )
     from shard.nn import _kernel  # Pallas takes a while to import.
 
     return _kernel.run(passes, tile, backend)

@@ -1,6 +1,7 @@
 """Both norms, by both backends, against float64 NumPy."""
 
 import functools
+import importlib.util
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +19,12 @@ from tests.shard.helpers import assert_agrees, mapped
 from tests.support import assert_close, communication, make_mesh, normal
 
 KERNEL = nn.Pallas(block_rows=2, interpret=True)
+NEEDS_TRITON = pytest.mark.needs("jax.experimental.pallas.triton")
 GPU_FORM, TPU_FORM = _backend.Xla("cuda"), _backend.Xla("tpu")
 BACKENDS = pytest.mark.parametrize(
-    "backend", ["xla", GPU_FORM, KERNEL], ids=["xla", "gpu form", "pallas"]
+    "backend",
+    ["xla", GPU_FORM, pytest.param(KERNEL, marks=NEEDS_TRITON)],
+    ids=["xla", "gpu form", "pallas"],
 )
 CENTERED = pytest.mark.parametrize("centered", [True, False], ids=["layer", "rms"])
 TOLERANCES = {
@@ -105,7 +109,7 @@ def test_blocks_with_an_empty_shard_at_mean_1e4(backend, centered, split):
 
 EVERY_FORM = pytest.mark.parametrize(
     "backend",
-    ["xla", GPU_FORM, TPU_FORM, nn.Pallas(interpret=True)],
+    ["xla", GPU_FORM, TPU_FORM, pytest.param(nn.Pallas(interpret=True), marks=NEEDS_TRITON)],
     ids=["xla", "gpu form", "tpu form", "pallas"],
 )
 
@@ -144,6 +148,7 @@ def test_an_outlier_in_any_position_costs_no_accuracy(backend, split, mean, outl
     ("block_rows", "num_warps", "width"),
     [(None, None, 1100), (8, 1, 1100), (None, 8, 300), (None, None, 8200)],
 )
+@NEEDS_TRITON
 def test_the_kernel_covers_rows_in_pieces(centered, split, block_rows, num_warps, width):
     f = functools.partial(ours, centered, backend=nn.Pallas(block_rows, num_warps, True))
     f = on_mesh(f, split) if split else f
@@ -308,6 +313,7 @@ def test_both_ways_need_no_temporary_of_the_arrays_size():
 @pytest.mark.parametrize(
     ("spec", "kernels"), [(P("i"), 2), (P(None, "i"), 4)], ids=["rows", "hidden"]
 )
+@NEEDS_TRITON
 def test_the_kernel_lowers_for_cuda(spec, kernels, dtype):
     fields = {"device_kind": "NVIDIA H100 80GB HBM3", "num_cores": None, "platform": "cuda"}
     mesh = AbstractMesh((8,), ("i",), abstract_device=AbstractDevice(**fields))
@@ -329,6 +335,7 @@ def environment(monkeypatch):
     nn.set_norm_backend(None)
 
 
+@NEEDS_TRITON
 def test_a_switch_reaches_jitted_functions_and_never_falls_back(environment):
     args = normal(2, 4), normal(4)
     f, pinned = jax.jit(nn.rms_norm), jax.jit(functools.partial(nn.rms_norm, backend="xla"))
@@ -355,10 +362,17 @@ def test_a_switch_reaches_jitted_functions_and_never_falls_back(environment):
         ("false", False),
     ],
 )
+@NEEDS_TRITON
 def test_the_environment_gives_the_first_backend(environment, value, on):
     environment(value)
     traced = jax.make_jaxpr(lambda x: nn.rms_norm(x, x))(normal(4))
     assert ("norm_kernel" in str(traced)) == on
+
+
+def test_a_jax_with_no_triton_backend_says_what_to_do(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    with pytest.raises(RuntimeError, match=r"(?s)Triton backend.*pip install 'jax<0\.12\.2'"):
+        nn.rms_norm(normal(7), normal(7), backend="pallas")
 
 
 def test_any_other_value_is_an_error(environment):
@@ -409,6 +423,7 @@ def test_a_layer_norm_over_explicit_axes(backend, spec):
         assert_within(result, exact, "float32")
 
 
+@NEEDS_TRITON
 def test_on_a_gpu_the_benchmark_sets_each_rival_against_the_limit(monkeypatch, capsys):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(nn, "Pallas", functools.partial(nn.Pallas, interpret=True))
