@@ -60,7 +60,9 @@ def _flush(x: Array, signed: bool = True) -> Array:
     x = x.astype(_dtypes.accumulator(x.dtype))
     if _dtypes.is_complex(x.dtype):
         return lax.complex(_flush(x.real, signed), _flush(x.imag, signed))
-    return jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, jnp.copysign(0, x) if signed else 0, x)
+    # With JAX 0.10, a TPU cannot read the sign bit of an f64. A product keeps the sign too.
+    zero = (x * 0 if x.dtype == jnp.float64 else jnp.copysign(0, x)) if signed else 0
+    return jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, zero, x)
 
 
 def _total(stacked: Array, *, divisor: int) -> Array:

@@ -79,6 +79,15 @@ def test_any_message_size_packed_or_not(dtype):
         assert_same_bits(piece, reference.reduce_scatter(x, scatter_dimension=1, tiled=True))
 
 
+@pytest.mark.usefixtures("_either_lowering")
+def test_subnormal_doubles_count_as_zeros_of_their_sign():
+    x = np.float64([[2.5e-308, -2.5e-308, -1e-310, 1], [-2.7e-308, 2.7e-308, -1e-310, 1e-310]])
+    with jax.enable_x64():
+        for maps in ("mesh:x", "vmap:x"):
+            f = Context(maps, {"x": 2}).map(lambda x: collectives.psum(x, "x"))
+            assert_same_bits(f(x), reference.psum(x))
+
+
 def test_many_ranks_under_vmap():
     x = sensitive(100)
     assert_same_bits(
