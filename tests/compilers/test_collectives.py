@@ -119,17 +119,16 @@ def test_every_kind_of_call_compiles(target, dtype):
     calls.append(lambda x: collectives.all_to_all(x, "i", 0, 1, tiled=True))
     calls.append(lambda x: collectives.all_gather(x, "i", axis=-1))
 
-    def body(calls, x):
-        results = []
-        for options in ({}, {"deterministic": True}, {"lowering": "native"}):
-            with collectives.options(**options):
-                results += [call(x) for call in calls]
-        return results
+    settings = {}, {"deterministic": True}, {"lowering": "native"}
+    cases = [collectives.options(**options)(call) for options in settings for call in calls]
 
-    # XLA:TPU cannot even negate a small array of int2, and aborts on a program with many of them.
+    def body(cases, x):
+        return [case(x) for case in cases]
+
+    # XLA:TPU cannot even negate a small array of int2, and aborts on a program with several.
     # Nor can it gather odd rows of complex128 twice.
     fragile = target == V5E and dtype in ("int2", "uint2", "complex128")
-    shape, programs = ((128, 128), [[call] for call in calls]) if fragile else ((8, 3), [calls])
+    shape, programs = ((128, 128), [[case] for case in cases]) if fragile else ((8, 3), [cases])
     for each in programs:
         f = on_each_rank(functools.partial(body, each), mesh_for(target, i=8), shape, dtype)
         assert sent(compiled(*f))
