@@ -115,7 +115,7 @@ def _abstract_eval(*avals: Any, op: Collective) -> tuple[list[Any], set[Any]]:
         avals = (jax.core.ShapedArray((), np.int32, sharding=sharding),)
     effects = _compat.axis_effects(op.unmapped_axes)
     if op.over_mpi and set(op.unmapped_axes) & set(jax.sharding.get_abstract_mesh().manual_axes):
-        effects.add(_compat.IN_ORDER)
+        effects.add(_compat.in_order_effect())
     return [_result_type(op, aval) for aval in avals], effects
 
 

@@ -26,20 +26,24 @@ BELOW = {
 }
 
 SCRIPT = f"""
-import sys, jax
+import sys, jax, jax.extend
 from jax._src import xla_bridge
 
-before = dict(jax.config.values)
+before, loaded = dict(jax.config.values), set(sys.modules)
 import collectives
 assert "shard" not in sys.modules
 import shard
 assert not xla_bridge.backends_are_initialized()
 assert all(jax.config.values[name] == value for name, value in before.items())
-assert not {{"hypothesis", "orbax", "pytest", *{TOOLS}}} & set(sys.modules)
+added = set(sys.modules) - loaded
+assert not added & set({TOOLS})
+declared = {{"collectives", "shard", "jax", "jaxlib", "numpy", *sys.stdlib_module_names}}
+assert not {{name.partition(".")[0] for name in added}} - declared
+assert not [name for name in added if name.startswith(("jax.experimental", "jax._src"))]
 """
 
 
-def test_importing_starts_no_backend_changes_no_setting_and_loads_no_tool():
+def test_importing_starts_no_backend_changes_no_setting_and_loads_nothing_optional():
     assert subprocess.run([sys.executable, "-c", SCRIPT]).returncode == 0
 
 

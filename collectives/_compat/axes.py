@@ -5,9 +5,10 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
-from jax._src import config, core
 from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from collectives._compat.imports import config, core
 
 
 def bound_axes() -> dict[Hashable, int]:

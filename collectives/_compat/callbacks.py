@@ -6,29 +6,26 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import core, effects
+from jax.extend.core import Effect
 from jax.interpreters import mlir
 
-from collectives._compat.primitives import private
+from collectives._compat.imports import core, private
 
 
-class _InOrder(effects.Effect):
+class InOrder(Effect):
     def __repr__(self) -> str:
         return "MPI"
 
 
-#: JAX passes a token from each equation that has this effect to the next, and from each program
-#: to the next that the same thread starts.
-IN_ORDER = _InOrder()
-for _allowed in (
-    effects.lowerable_effects,
-    effects.ordered_effects,
-    effects.shardable_ordered_effects,
-    effects.control_flow_allowed_effects,
-    effects.remat_allowed_effects,
-    effects.custom_derivatives_allowed_effects,
-):
-    _allowed.add_type(_InOrder)
+@functools.cache
+def in_order_effect() -> InOrder:
+    """JAX passes a token from each equation that has this effect to the next, and from each
+    program to the next that the same thread starts."""
+    uses = "lowerable ordered shardable_ordered"
+    places = "control_flow_allowed remat_allowed custom_derivatives_allowed"
+    for table in (*uses.split(), *places.split()):
+        private(f"effects:{table}_effects").add_type(InOrder)
+    return InOrder()
 
 
 def lower_in_order(callback: Callable[[Any, Any], None], ctx: Any, x: Any) -> Sequence[Any]:
@@ -40,7 +37,7 @@ def lower_in_order(callback: Callable[[Any, Any], None], ctx: Any, x: Any) -> Se
     token_type, trees = core.abstract_token, jax.tree.structure
     token, y = private("buffer_callback:_buffer_callback_lowering")(
         ctx.replace(avals_in=[token_type, *ctx.avals_in], avals_out=[token_type, *ctx.avals_out]),
-        ctx.tokens_in.get(IN_ORDER),
+        ctx.tokens_in.get(in_order_effect()),
         x,
         callback=with_tokens,
         in_tree=trees(((0, 0), {})),
@@ -49,13 +46,13 @@ def lower_in_order(callback: Callable[[Any, Any], None], ctx: Any, x: Any) -> Se
         input_output_aliases=(),
         command_buffer_compatible=False,
     )
-    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({IN_ORDER: token})))
+    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({in_order_effect(): token})))
     return [y]
 
 
 @functools.cache
 def before_each_program(prepare: Callable[[Sequence[Any]], None]) -> None:
-    """Have the thread that starts a program with `IN_ORDER` first call `prepare(its devices)`.
+    """Have the thread that starts a program with that effect first call `prepare(its devices)`.
 
     JAX has no hook there, so this wraps the method that fetches the token.
     """
@@ -63,11 +60,11 @@ def before_each_program(prepare: Callable[[Sequence[Any]], None]) -> None:
     add_tokens, tokens = executable._add_tokens_to_inputs, private("dispatch:runtime_tokens")
 
     def prepare_and_add_tokens(self: Any, buffers: Any) -> Any:
-        if IN_ORDER not in self.ordered_effects:
+        if in_order_effect() not in self.ordered_effects:
             return add_tokens(self, buffers)
         shardings = self.out_handler.out_shardings or self.in_handler.in_shardings
         prepare(shardings[0]._device_assignment if shardings else jax.devices())
-        last = tokens.current_tokens.get(IN_ORDER)
+        last = tokens.current_tokens.get(in_order_effect())
         # JAX would first copy the token to the one device where it is, which takes 0.3 ms. If the
         # last program failed, JAX raises its error, and makes a new token.
         if last is not None and len(self.ordered_effects) == 1:

@@ -5,11 +5,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, core
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr
 
-from collectives._compat.callbacks import IN_ORDER
+from collectives._compat.callbacks import InOrder
+from collectives._compat.imports import config, core
 from collectives._compat.primitives import REMAT
 
 
@@ -96,4 +96,4 @@ def axes_in_effects(eqn: Any) -> set[Hashable]:
 
 
 def has_side_effects(eqn: Any) -> bool:
-    return any(not isinstance(e, core.NamedAxisEffect) and e is not IN_ORDER for e in eqn.effects)
+    return any(not isinstance(each, (core.NamedAxisEffect, InOrder)) for each in eqn.effects)

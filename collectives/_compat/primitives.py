@@ -1,11 +1,11 @@
 """JAX's primitives that we recognise."""
 
 import functools
-import pkgutil
-from typing import Any
 
 import jax
 from jax.extend.core import Primitive
+
+from collectives._compat.imports import private
 
 
 class JaxPrimitives:
@@ -26,18 +26,6 @@ class JaxPrimitives:
 
     def __contains__(self, primitive: object) -> bool:
         return primitive in self.members or primitive in self.ours
-
-
-def private(path: str) -> Any:
-    """The object at "module:name". A module is within `jax._src`, unless it begins with "jax."."""
-    path = path if path.startswith("jax.") else f"jax._src.{path}"
-    try:
-        return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError) as error:
-        raise ImportError(
-            f"collectives: JAX {jax.__version__} has no {path}.\n"
-            "Upgrade this package, or install an older JAX."
-        ) from error
 
 
 def _parallel(*names: str) -> JaxPrimitives:

@@ -1,22 +1,24 @@
 """JAX's state, its devices, and the tables of its tools."""
 
-import functools
+import contextlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 import jax
-from jax._src import core, xla_bridge
-from jax._src import mesh as mesh_lib
 from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
-from collectives._compat.primitives import private
+from collectives._compat.imports import PrivateModule, core, private, when_imported
+
+_xla_bridge, _mesh = PrivateModule("xla_bridge"), PrivateModule("mesh")
 
 #: The module whose frames lie between a pytree function's caller and what that calls back.
 TREE_MODULE = "jax._src.tree_util"
+_ROOFLINE = "jax.experimental.roofline.roofline"
 
 
 def dce_rule(rule: Callable[[list[bool], Any], Any]) -> Callable[..., Any]:
@@ -40,12 +42,17 @@ def is_tracing() -> bool:
 
 
 def backend_has_started() -> bool:
-    return xla_bridge.backends_are_initialized()
+    return _xla_bridge.backends_are_initialized()
+
+
+def coordinator() -> Any:
+    """The client of `jax.distributed`, which has a store of keys and values."""
+    return private("distributed:global_state").client
 
 
 def concrete_mesh() -> Any:
     """The mesh of `jax.set_mesh`, or an empty one. `jax.sharding.get_mesh` refuses under `jit`."""
-    return mesh_lib.get_concrete_mesh()
+    return _mesh.get_concrete_mesh()
 
 
 def is_compile_only(device: Any) -> bool:
@@ -58,7 +65,8 @@ def refuse_as_array(cls: type, message: Callable[[Any], str]) -> None:
     def refuse(x: Any) -> NoReturn:
         raise TypeError(message(x))
 
-    core.pytype_aval_mappings[cls] = refuse
+    with contextlib.suppress(ImportError):  # JAX then refuses in its own words.
+        core.pytype_aval_mappings[cls] = refuse
 
 
 def is_in_pallas_kernel() -> bool:
@@ -83,15 +91,38 @@ def on_one_device(device: Any, memory_kind: str | None) -> Any:
     return (make or jax.sharding.SingleDeviceSharding)(device, memory_kind=memory_kind)
 
 
-def check_for_nan(primitive: Primitive) -> None:
-    """Have `checkify.nan_checks` look at the results of this primitive."""
-    check = functools.partial(private("checkify:nan_error_check"), primitive)
-    private("checkify:error_checks")[primitive] = check
+def check_for_nan(primitives: Collection[Primitive]) -> None:
+    """Have `checkify.nan_checks` look at the results of these primitives."""
+
+    def rule_for(primitive: Primitive) -> Callable[..., Any]:
+        return lambda *args, **kw: private("checkify:nan_error_check")(primitive, *args, **kw)
+
+    _add_rules("jax._src.checkify", "error_checks", {each: rule_for(each) for each in primitives})
+
+
+def count_in_roofline(primitives: Collection[Primitive], rule: Callable[..., Any]) -> None:
+    """Give `jax.experimental.roofline` a rule for these primitives."""
+    _add_rules(_ROOFLINE, "_rooflines", dict.fromkeys(primitives, rule))
 
 
 def roofline_rules() -> dict[Primitive, Callable[..., Any]]:
     """The table of `jax.experimental.roofline`, with JAX's own rules in it."""
-    return importlib.import_module("jax.experimental.roofline.roofline")._rooflines
+    return private(f"{_ROOFLINE}:_rooflines")
+
+
+def _add_rules(tool: str, table: str, rules: dict[Primitive, Callable[..., Any]]) -> None:
+    def add() -> None:
+        try:
+            getattr(sys.modules[tool], table).update(rules)
+        except AttributeError:
+            # An error here would also stop the tool from working on programs with no collective.
+            warnings.warn(
+                f"collectives: JAX {jax.__version__} has no {tool}:{table}, so that tool will "
+                "pass over our collectives.\nUpgrade this package, or install an older JAX.",
+                stacklevel=1,
+            )
+
+    when_imported(tool, add)
 
 
 def enclosing_lax_collective() -> dict[str, Any] | None:
@@ -120,11 +151,10 @@ def bind_gloo_to(hostname: str) -> None:
     # Only the launcher needs these, so they are looked up here, where they cannot break an import.
     from jax.extend.backend import register_backend_factory
 
-    state = private("distributed:global_state")
     make_gloo = private("lib:_jax.make_gloo_tcp_collectives")
 
     def make_client() -> Any:
-        return xla_bridge.make_cpu_client(make_gloo(state.client, hostname=hostname))
+        return _xla_bridge.make_cpu_client(make_gloo(coordinator(), hostname=hostname))
 
     register_backend_factory("cpu", make_client, fail_quietly=False)
 

@@ -60,7 +60,5 @@ def _roofline(ctx: Any, *shapes: Any, op: Collective) -> Any:
     return rule(ctx, *shapes, **params)
 
 
-for _kind, _primitive in PRIMITIVES.items():
-    _compat.roofline_rules()[_primitive] = _roofline
-    if _kind in SUMS:
-        _compat.check_for_nan(_primitive)
+_compat.count_in_roofline(PRIMITIVES.values(), _roofline)
+_compat.check_for_nan([PRIMITIVES[kind] for kind in SUMS])

@@ -6,7 +6,6 @@ from typing import Any, overload
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.typing import ArrayLike
 
 from shard._global.array import Array
@@ -56,6 +55,8 @@ def from_local(x: PyTree, sharding: Any, *, axis: int = 0) -> PyTree:
 
 
 def _from_local(rows: np.ndarray, sharding: Any, axis: int) -> Array:
+    from jax.experimental import multihost_utils
+
     caller = "shard.from_local"
     mesh, spec = arguments.mesh_and_spec(caller, "sharding", sharding)
 

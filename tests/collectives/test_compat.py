@@ -48,10 +48,46 @@ def test_a_jax_newer_than_any_tested_gives_one_warning(newer, warnings):
     assert run.stderr.count("is newer than any") == warnings
 
 
-def test_what_only_the_launcher_needs_cannot_break_an_import():
-    python(
-        "import jax.extend.backend, jax._src.lib\n"
-        "del jax.extend.backend.register_backend_factory, jax._src.distributed.global_state\n"
-        "del jax._src.lib._jax.make_gloo_tcp_collectives\n"
-        "import collectives, shard"
-    )
+A_SUM = """
+import collectives, shard
+total = jax.vmap(lambda x: collectives.psum(x, "i"), axis_name="i")
+assert total(jax.numpy.arange(3.0)).tolist() == [3, 3, 3]
+"""
+
+
+def test_a_private_name_that_has_moved_breaks_only_its_own_feature():
+    run = python(f"""
+import jax.extend.backend, jax._src.lib, pytest
+from jax import P
+from jax.experimental import checkify
+del jax.extend.backend.register_backend_factory, jax._src.lib._jax.make_gloo_tcp_collectives
+del jax._src.effects.remat_allowed_effects
+del jax._src.checkify.nan_error_check, jax._src.core.mem_kind_to_space
+{A_SUM}
+with pytest.raises(ImportError, match="has no jax._src.core:mem_kind_to_space"):
+    collectives._compat.memory_space("device")
+mesh = collectives.testing.make_mesh(i=1)
+f = jax.shard_map(lambda x: collectives.psum(x, "i"), mesh=mesh, in_specs=P(), out_specs=P())
+with pytest.raises(ImportError, match="has no jax._src.checkify:nan_error_check"):
+    checkify.checkify(f, checkify.nan_checks)(1.0)
+""")
+    assert not run.stderr
+
+
+def test_a_tool_whose_table_has_moved_gives_a_warning():
+    run = python(f"import jax.extend, jax._src.checkify as c; del c.error_checks\n{A_SUM}")
+    assert "has no jax._src.checkify:error_checks" in run.stderr
+
+
+def test_a_tool_that_is_imported_later_gets_our_rules():
+    python(f"""
+import jax
+{A_SUM}
+from jax.experimental.roofline import roofline
+mesh = jax.sharding.AbstractMesh((4,), ("i",), (jax.sharding.AxisType.Auto,))
+ours, theirs = (
+    roofline(lambda x: ops.psum(x, "i"), mesh, jax.P("i"), jax.P())(jax.numpy.ones(8))[1].ici_bytes
+    for ops in (collectives, jax.lax)
+)
+assert ours == theirs != {{}}
+""")

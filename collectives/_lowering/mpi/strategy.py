@@ -112,6 +112,6 @@ def _lower(ctx: Any, x: Any, *, routine: job.Routine, groups: Groups, shape: Any
 
 _mpi_p = Primitive("mpi")
 _mpi_p.def_effectful_abstract_eval(
-    lambda x, *, shape, **_: (jax.core.ShapedArray(shape, x.dtype), {_compat.IN_ORDER})
+    lambda x, *, shape, **_: (jax.core.ShapedArray(shape, x.dtype), {_compat.in_order_effect()})
 )
 mlir.register_lowering(_mpi_p, _lower)

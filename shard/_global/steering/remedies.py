@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import Primitive
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
@@ -96,6 +95,8 @@ def row_major_fft(op: Operation, x: Any) -> Any:
     The transpose of a real FFT would put other operations between itself and those constraints,
     so a derivative is built from a complex one.
     """
+    from jax.experimental.layout import Layout, with_layout_constraint
+
     layout, kinds = Layout(tuple(range(x.ndim))), lax.FftType
     kind, length = op.params["fft_type"], op.params["fft_lengths"][-1]
 
