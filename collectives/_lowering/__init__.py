@@ -26,11 +26,11 @@ def _rule(platform: str, ctx: Any, *args: Any, op: Collective) -> Any:
     if op.traits.route == "own":
         return args
     spread = [a for a, n in context.mesh.shape.items() if n > 1 and a not in context.manual_axes]
-    processes = jax.process_count() if jax.distributed.is_initialized() else 1
     exported = ctx.module_context.lowering_parameters.for_export
-    target = Target(
-        platform, tuple(context.mesh.shape.items()), bool(spread), None if exported else processes
-    )
+    distributed = jax.distributed.is_initialized() and not exported
+    processes = None if exported else jax.process_count() if distributed else 1
+    mesh = tuple(context.mesh.shape.items())
+    target = Target(platform, mesh, bool(spread), processes, distributed=distributed)
     if op.over_mpi:
         mpi.check(op, target, context.manual_axes)
     if target.accelerator:

@@ -26,6 +26,8 @@ class Target:
     processes: int | None = None
     #: A label for the node of each device of the mesh. Empty on a CPU.
     nodes: tuple[int, ...] = ()
+    #: Whether `jax.distributed` is on. A CPU then sends through Gloo, even within one process.
+    distributed: bool = False
 
     @property
     def accelerator(self) -> bool:
@@ -33,7 +35,7 @@ class Target:
 
     @property
     def over_sockets(self) -> bool:
-        return self.platform == "cpu" and (self.processes or 1) > 1
+        return self.platform == "cpu" and self.distributed
 
 
 @dataclasses.dataclass(frozen=True)

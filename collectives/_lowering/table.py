@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from collectives import _dtypes
+from collectives import _compat, _dtypes
 from collectives._kinds import EXTREMA, MOVES, SUMS
 from collectives._lowering import strategies
 from collectives._lowering.case import Case
@@ -128,9 +128,10 @@ def _over_mpi(case: Case) -> bool:
 
 
 def _natively_ordered(case: Case) -> bool:
-    """Within one process, XLA:CPU's own sum is the ordered one. The tests hold it to that."""
+    """Without Gloo, XLA:CPU's own sum is the ordered one. The tests hold it to that."""
     several = case.op.equal_groups and case.op.group_size > 1
-    return _ordered(case) and case.cpu and case.target.processes == 1 and several
+    in_process = case.cpu and case.target.processes == 1 and not case.target.distributed
+    return _ordered(case) and in_process and several
 
 
 def _lacks_broadcast(case: Case) -> bool:
@@ -240,6 +241,13 @@ TABLE = (
     # Over Gloo, which copies the operand of a reduce-scatter first: 1.0 to 1.4 times in f32.
     Row(strategies.swap, SUMS, lambda c: _over_sockets(c) and _pairs(c)),
     Row(strategies.exchange, ("reduce_scatter",), lambda c: _over_sockets(c) and c.divisible),
+    # Before JAX 0.12.1, Gloo's reduce-scatter overwrites what it still sends (JAX issue 40830).
+    Row(
+        strategies.exchange,
+        ("reduce_scatter",),
+        lambda c: _over_sockets(c) and _compat.is_older_than((0, 12, 1)),
+        required=True,
+    ),
     # XLA:CPU sends bf16 as f32: 1.7 to 2.5 times between two ranks.
     Row(strategies.swap, SUMS, lambda c: _narrow(c) and _large_on_cpu(c) and _pairs(c)),
     # It adds f16 and fp8 one element at a time: 3 to 6 times. In bf16 only an all-reduce gains.

@@ -36,6 +36,11 @@ def test_collectives_gradients_uneven_arrays_and_a_checkpoint(processes, devices
 
 
 @pytest.mark.slow
+def test_sums_are_right_in_one_distributed_process():
+    assert launch(["tests.processes.alone"], 1, 8) == [0]
+
+
+@pytest.mark.slow
 def test_when_one_process_dies_the_others_end_by_themselves(tmp_path):
     first, last = launch(["tests.processes.looping", str(tmp_path), "die"], 2, 1, grace=120)
     assert last == -signal.SIGKILL and first not in (0, -signal.SIGKILL)
