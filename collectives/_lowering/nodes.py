@@ -27,10 +27,10 @@ def of_mesh(platform: str, mesh: Any, backend: Any = None) -> tuple[int, ...]:
 
 
 def _node(device: Any) -> int:
-    # A GPU often has a process to itself, but XLA numbers its NVLink domain as a slice. It leaves
-    # that number at 0 for devices that are only compiled for.
+    # A GPU often has a process to itself, but XLA numbers its NVLink domain as a partition, which
+    # it used to call a slice. It leaves that number at 0 for devices that are only compiled for.
     if device.platform == "gpu" and not _compat.is_compile_only(device):
-        return getattr(device, "slice_index", device.process_index)
+        return device.partition_index if hasattr(device, "partition_index") else device.slice_index
     return device.process_index
 
 

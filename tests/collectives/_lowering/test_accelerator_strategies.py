@@ -114,10 +114,11 @@ def test_only_a_lookups_own_terms_count_as_disjoint():
     assert [call.datatype for call in plan] == ["ncclBfloat16", "ncclFloat32"]
 
 
-def test_a_node_is_an_nvlink_domain_and_not_a_process(monkeypatch):
+@pytest.mark.parametrize("domain", ["slice_index", "partition_index"])
+def test_a_node_is_an_nvlink_domain_and_not_a_process(monkeypatch, domain):
     monkeypatch.setattr(_compat, "is_compile_only", lambda _: False)
     devices = [
-        types.SimpleNamespace(platform="gpu", process_index=i, slice_index=i // 4) for i in range(8)
+        types.SimpleNamespace(platform="gpu", process_index=i, **{domain: i // 4}) for i in range(8)
     ]
     backend, mesh = types.SimpleNamespace(devices=lambda: devices), AbstractMesh((8,), ("i",))
     assert nodes.of_mesh("gpu", mesh, backend) == PLACEMENTS["two nodes"]
