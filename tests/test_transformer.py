@@ -113,6 +113,10 @@ LLAMA3 = {"rope_type": "llama3", "factor": 4, "low_freq_factor": 1, "high_freq_f
             },
             [1, 0.1 * (0.502676 + 0.497324 / 4), 0.01 / 4],
         ),
+        (
+            {"rope_parameters": LLAMA3 | {"rope_theta": 1000}, "max_position_embeddings": 126},
+            [1, 0.1 * (0.502676 + 0.497324 / 4), 0.01 / 4],
+        ),
     ],
 )
 def test_llamas_settings_equal_a_layer_written_out(tmp_path, rope, frequencies):

@@ -68,7 +68,10 @@ def _llama(config, read, tokens):
         has_bias = config.get("mlp_bias" if ".mlp." in name else "attention_bias")
         return x @ read(f"{name}_proj.weight").T + (read(f"{name}_proj.bias") if has_bias else 0)
 
-    rope = {"rope_theta": config.get("rope_theta", 1e4)}
+    rope = {
+        "rope_theta": config.get("rope_theta", 1e4),
+        "original_max_position_embeddings": config.get("max_position_embeddings", 2048),
+    }
     rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
     table = read("model.embed_tokens.weight")
     x = table[tokens]

@@ -208,6 +208,7 @@ def _llama(keys):
     kv_heads = keys.take("num_key_value_heads", int, None) or heads
     if heads % kv_heads:
         raise ValueError(f"has num_key_value_heads={kv_heads}.\nIt must divide the {heads} heads.")
+    positions = keys.take("max_position_embeddings", int, 2048)
     return Settings(
         "llama",
         layers=keys.take("num_hidden_layers", int),
@@ -220,14 +221,14 @@ def _llama(keys):
         hidden=keys.take("hidden_size", int, None),
         inner=keys.take("intermediate_size", int, None),
         head_dim=keys.take("head_dim", int, None),
-        positions=keys.take("max_position_embeddings", int, 2048),
-        rope=_rope(keys),
+        positions=positions,
+        rope=_rope(keys, positions),
         attention_bias=keys.take("attention_bias", bool, False),
         mlp_bias=keys.take("mlp_bias", bool, False),
     )
 
 
-def _rope(keys):
+def _rope(keys, positions):
     old, new = (keys.take(name, dict, None) for name in ("rope_scaling", "rope_parameters"))
     if old and new and old != new:
         raise ValueError("has rope_scaling and rope_parameters, which differ.\nKeep one.")
@@ -240,6 +241,6 @@ def _rope(keys):
         low, high = (own.take(f"{end}_freq_factor", float) for end in ("low", "high"))
         if low >= high:
             raise ValueError(f"has low_freq_factor={low}.\nIt must be below high_freq_factor.")
-        band = own.take("original_max_position_embeddings", int), low, high
+        band = own.take("original_max_position_embeddings", int, positions), low, high
     own.refuse_the_rest()
     return Rope(theta, factor, band)
