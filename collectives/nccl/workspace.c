@@ -6,6 +6,7 @@
 #ifndef _POSIX_C_SOURCE
 #define _POSIX_C_SOURCE 200809L
 #endif
+#include <math.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <time.h>
@@ -29,7 +30,7 @@
 
 /* All that one rank holds for a plan. */
 typedef struct {
-  ncclComm_t world;     /* The caller's communicator, which is never aborted here. */
+  ncclComm_t world;     /* The caller's communicator, which is the caller's to abort. */
   ncclComm_t *comms;    /* The communicators split from the world. */
   int made;             /* How many of those exist. */
   ncclComm_t current;   /* The one that was used last, and so may have a kernel running. */
@@ -112,7 +113,8 @@ static ncclResult_t release(workspace *w)
 static ncclResult_t abort_on_failure(workspace *w, ncclResult_t status)
 {
   if (status == ncclSuccess) return status;
-  /* An abort frees device memory, so it would wait for a stuck kernel of another communicator. */
+  /* An abort frees device memory, so it would wait for a stuck kernel of another communicator.
+   * If the world has `splitShare`, these share its abort flag, and so stop its kernels too. */
   if (w->current) ncclCommAbort(w->current);
   for (int i = 0; i < w->made; i++)
     if (w->comms[i] != w->current) ncclCommAbort(w->comms[i]);
@@ -144,6 +146,9 @@ static ncclResult_t split_world(workspace *w, int color, int key)
 {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
+  /* NCCL lets this variable overrule the setting, and the deadline could then not be kept. */
+  const char *forced = getenv("NCCL_COMM_BLOCKING");
+  if (forced && strtol(forced, NULL, 0) == 1 && isfinite(w->timeout)) return ncclInvalidUsage;
   TRY(accepted(ncclCommSplit(w->world, color, key, &w->arriving, &config)));
   ncclResult_t status = poll_until_idle(w, 0);
   if (status != ncclSuccess) check_communicator(w->world, &w->split_unfinished);

@@ -193,3 +193,10 @@ def test_the_stand_in_fails_a_program_that_could_block(tmp_path, old, new, compl
 
     program.on_each_rank(body, OPERANDS, RESULTS, Fault(1, "ncclAllReduce", 2))
     assert complaint in program.c.complaint().decode()
+
+
+def test_a_deadline_that_nccl_would_overrule_is_refused(program, monkeypatch):
+    monkeypatch.setenv("NCCL_COMM_BLOCKING", "1")
+    invalid_usage = 5
+    assert {status for status, _ in outcomes(program, Fault(), 1)} == {invalid_usage}
+    assert {status for status, _ in outcomes(program, Fault(), math.inf)} == {SUCCESS}
