@@ -9,7 +9,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr
 
 from collectives._compat.callbacks import InOrder
-from collectives._compat.imports import config, core
+from collectives._compat.imports import config, core, private
 from collectives._compat.primitives import REMAT
 
 
@@ -77,6 +77,14 @@ def barred_operands(eqn: Any) -> list[int]:
     return [
         at for at in range(len(eqn.invars)) if (barred if isinstance(barred, bool) else barred[at])
     ]
+
+
+def checkpointed_body(eqn: Any) -> Any | None:
+    """The jaxpr of a `jax.checkpoint` that the setting `jax_remat3` has made a hijax primitive."""
+    primitive = eqn.params.get("_prim")
+    if primitive is None or not isinstance(primitive, private("ad_checkpoint:RematTraced")):
+        return None
+    return open_jaxpr(primitive.jaxpr)
 
 
 def counts_random_bits(eqn: Any) -> bool:

@@ -46,12 +46,16 @@ class _Walk:
             for var in filter(_is_var, eqn.invars if eqn else jaxpr.outvars):
                 readers[var].append(eqn)
         for eqn in jaxpr.eqns:
+            if (body := _compat.checkpointed_body(eqn)) is not None:
+                self._call(eqn, body, scope)
+                continue
             if eqn.primitive in _compat.OPAQUE:
                 self.unseen.append(_findings.opaque(_source(eqn), eqn.primitive.name))
             if eqn.primitive in _compat.SHARD_MAP:
                 self._shard_map(eqn, scope)
             elif eqn.primitive in _compat.CALLS:
-                self._call(eqn, scope)
+                (body,) = core.jaxprs_in_params(eqn.params)
+                self._call(eqn, body, scope)
             else:
                 if scope.mesh:
                     self._local(eqn, scope, readers)
@@ -87,8 +91,7 @@ class _Walk:
         )
         self.jaxpr(params["jaxpr"], dataclasses.replace(scope, target=target))
 
-    def _call(self, eqn: Any, scope: Scope) -> None:
-        (body,) = core.jaxprs_in_params(eqn.params)
+    def _call(self, eqn: Any, body: Any, scope: Scope) -> None:
         self.watch.hands_on(eqn, eqn.invars, body.invars, eqn.params.get("in_shardings"))
         self.jaxpr(body, scope)
         self.watch.hands_on(eqn, body.outvars, eqn.outvars, eqn.params.get("out_shardings"))

@@ -224,3 +224,20 @@ def test_jax_lax_may_count_ranks_from_the_end():
     assert nccl.plan(shift(-1), X)[0].pairs == ((0, 3), (1, 0), (2, 1), (3, 2))
     with pytest.raises(ValueError, match="out of range"):
         nccl.plan(shift(1), X)
+
+
+def test_a_checkpoint_is_planned_alike_in_its_coming_form():
+    def planned(remat3):
+        def body(x):
+            return jax.checkpoint(lambda x: collectives.psum(jax.numpy.sin(x), "i"))(x)
+
+        before = jax.config.jax_remat3
+        jax.config.update("jax_remat3", remat3)
+        try:
+            f = jax.shard_map(body, mesh=make_mesh(i=4), in_specs=jax.P("i"), out_specs=jax.P())
+            plan = nccl.plan(f, np.ones((4, 5), np.float32))
+        finally:
+            jax.config.update("jax_remat3", before)
+        return len(plan.calls), plan.nbytes, [*plan.unseen]
+
+    assert planned(True) == planned(False) == (1, 20, [])
