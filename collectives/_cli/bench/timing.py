@@ -17,7 +17,7 @@ def samples(rivals: Sequence[Callable[[], Any]], seconds: float) -> np.ndarray:
     def take_turns() -> np.ndarray:
         times = np.empty(len(rivals))
         # What ran just before decides what the caches and the allocator hold.
-        for index in rng.permutation(len(rivals)):
+        for index in rng.permutation(len(rivals)).tolist():
             if several:
                 slowest(np.zeros(1))
             start = time.perf_counter()
