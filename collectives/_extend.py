@@ -7,7 +7,13 @@ benchmarks share `_cli`'s flags and timing, which the core must not load.
 from collectives import _compat as compat
 from collectives._call import uneven_call
 from collectives._dtypes import accumulator, inexact, is_float, is_key, limit
-from collectives._hooks import as_called, check_container, clear_padding, in_place_rules
+from collectives._hooks import (
+    as_called,
+    before_abort,
+    check_container,
+    clear_padding,
+    in_place_rules,
+)
 from collectives._jaxprs import axes_sent_over, equations
 from collectives._options import Options
 from collectives._options import current as current_options
@@ -35,6 +41,7 @@ __all__ = [  # noqa: RUF022
     "limit",
     # The hooks.
     "as_called",
+    "before_abort",
     "check_container",
     "clear_padding",
     "in_place_rules",

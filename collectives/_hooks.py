@@ -38,3 +38,12 @@ in_place_rules: dict[Primitive, Callable[[Any], bool]] = {}
 def moves_nothing(eqn: Any) -> bool:
     rule = in_place_rules.get(eqn.primitive)
     return rule is not None and rule(eqn)
+
+
+#: Each waits for work that a failing process must finish before it ends the job, such as a save.
+before_abort: list[Callable[[], None]] = []
+
+
+def finish_before_abort() -> None:
+    for wait in before_abort:
+        wait()

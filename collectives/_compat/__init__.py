@@ -22,3 +22,4 @@ from collectives._compat.imports import *  # noqa: E402, F403
 from collectives._compat.jaxprs import *  # noqa: E402, F403
 from collectives._compat.primitives import *  # noqa: E402, F403
 from collectives._compat.runtime import *  # noqa: E402, F403
+from collectives._compat.shutdown import *  # noqa: E402, F403

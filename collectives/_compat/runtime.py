@@ -161,3 +161,9 @@ def bind_gloo_to(hostname: str) -> None:
 
 def is_older_than(version: tuple[int, ...]) -> bool:
     return jax.__version_info__ < version
+
+
+def key_dtypes() -> dict[str, Any]:
+    """The dtype of each kind of random key, by its name, such as "key<fry>"."""
+    dtypes = map(jax.random.key_dtype, private("random.prng:prngs"))
+    return {str(dtype): dtype for dtype in dtypes}

@@ -5,13 +5,17 @@ result alone. This module needs the extra `checkpoint`.
 """
 
 try:
-    import orbax.checkpoint  # noqa: F401
+    import tensorstore  # noqa: F401
+    from etils import epath  # noqa: F401
 except ImportError as error:
-    raise ImportError("shard.checkpoint needs Orbax: pip install orbax-checkpoint") from error
+    raise ImportError(
+        f"shard.checkpoint needs the extra `checkpoint`: {error}.\n"
+        "Run pip install 'jax-collectives-shard[checkpoint]'."
+    ) from error
 
 from shard.checkpoint._background import BackgroundSave
-from shard.checkpoint._restore import restore
+from shard.checkpoint._restore import describe, restore
 from shard.checkpoint._save import save
-from shard.checkpoint._steps import latest_step
+from shard.checkpoint._steps import latest_step, steps
 
-__all__ = ["BackgroundSave", "latest_step", "restore", "save"]
+__all__ = ["BackgroundSave", "describe", "latest_step", "restore", "save", "steps"]

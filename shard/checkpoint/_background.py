@@ -1,14 +1,38 @@
-"""The one save that may be running behind the program, and the duty to report its failure."""
+"""Saves that run behind the program or at its end, and the duty to report their failure."""
 
-import atexit
-import concurrent.futures.thread  # noqa: F401
+import contextlib
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-_latest: "BackgroundSave | None" = None
+from collectives._extend import before_abort, compat
+
+
+class _ExitStatus:
+    """Fails the program if a save failed and no caller was left to hear of it.
+
+    It acts when Python clears this module. That is after every exit handler, any of which may save.
+    """
+
+    def __init__(self) -> None:
+        self.errors: dict[object, str] = {}
+        self._sys, self._exit = sys, os._exit  # The module's own names are gone by then.
+
+    def __del__(self) -> None:
+        if self.errors:
+            try:
+                self._sys.stderr.write("".join(self.errors.values()))
+                self._sys.stderr.flush()
+                self._sys.stdout.flush()
+            finally:
+                self._exit(1)  # Python has no other way to change the status this late.
+
+
+_exit_status = _ExitStatus()
+#: The background saves that are running, or whose errors have not been raised yet.
+_open_saves: list["BackgroundSave"] = []
 
 
 class BackgroundSave:
@@ -32,12 +56,15 @@ class BackgroundSave:
     __module__ = "shard.checkpoint"
 
     def __init__(self, write: Callable[[], None]) -> None:
-        global _latest
         self._error: BaseException | None = None
-        self._reported = False
-        self._thread = threading.Thread(target=self._run, args=(write,), name="shard.checkpoint")
+        self._thread: threading.Thread | None = None
+        if is_ending():  # Python would not wait for a new thread.
+            write()
+            return
+        # A thread that a daemon starts is a daemon by default, and Python would not wait for it.
+        self._thread = threading.Thread(None, self._run, "shard.checkpoint", [write], daemon=False)
         self._thread.start()
-        _latest = self
+        _open_saves.append(self)
 
     def _run(self, write: Callable[[], None]) -> None:
         try:
@@ -45,6 +72,11 @@ class BackgroundSave:
         except BaseException as error:
             error.add_note("This save ran in the background.")
             self._error = error
+            _exit_status.errors[self] = traceback.format_exc()
+
+    def _join(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
 
     def wait(self) -> None:
         """Return once the step is whole, or raise the error that ended the save.
@@ -56,34 +88,44 @@ class BackgroundSave:
             ...     print(shard.checkpoint.restore(directory, 0.0))
             0.5
         """
-        self._thread.join()
+        self._join()
+        with contextlib.suppress(ValueError):
+            _open_saves.remove(self)
         if self._error is not None:
-            self._reported = True
+            _exit_status.errors.pop(self, None)
             raise self._error
 
 
 def join() -> None:
-    """Wait for the background save, if there is one."""
-    if _latest is not None:
-        _latest._thread.join()
+    """Wait for the background saves to end."""
+    for save in [*_open_saves]:
+        save._join()
 
 
 def raise_unreported() -> None:
-    if _latest is not None and not _latest._reported:
-        _latest.wait()
+    for save in [*_open_saves]:
+        save.wait()
 
 
-@atexit.register
-def _fail_the_program() -> None:
+def is_ending() -> bool:
+    """Whether the main thread has ended, so that only exit handlers and late threads still run."""
+    return not threading.main_thread().is_alive()
+
+
+@contextlib.contextmanager
+def failing_the_program_if_late() -> Iterator[None]:
+    """Python exits with status 0 after an error in an exit handler or a late thread. We do not.
+
+    A later save that succeeds makes up for the failure, and a step that exists is not lost.
+    """
     try:
-        raise_unreported()
-    except BaseException:
-        traceback.print_exc()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)  # An exit handler has no other way to change the status.
+        yield
+    except BaseException as error:
+        if is_ending() and not isinstance(error, FileExistsError):
+            _exit_status.errors["late"] = f"A save at the end of the program failed: {error}\n"
+        raise
+    _exit_status.errors.pop("late", None)
 
 
-# Thread pools close before `atexit` runs, by a hook of this kind that their module registers on
-# import. Hooks run last to first, so the save finishes while it can still use a pool.
-threading._register_atexit(join)  # type: ignore[attr-defined]
+before_abort.append(join)
+compat.before_thread_pools_close(join)  # The drivers of buckets use such pools.

@@ -2,6 +2,10 @@
 
 Uneven pieces do not line up with equal chunks. Where no process holds all of a chunk, the holders
 write their parts as fragments, and one of them then joins those.
+
+TensorStore can write Zarr too, and is not used for it. It gives no checksum of each file, which
+format 2 records. It cannot reach az://. And where processes share a chunk, it relies on file locks
+that many cluster file systems do not honour between hosts.
 """
 
 import collections
@@ -13,11 +17,11 @@ from typing import Self
 
 import jax
 import numpy as np
-from etils import epath
 
 from shard._layout.layout import Box, overlap
-from shard.checkpoint import _files
+from shard.checkpoint import _files, _paths
 from shard.checkpoint._leaves import part_of
+from shard.checkpoint._paths import Path
 from shard.checkpoint._pieces import Holders
 
 #: The most bytes in a chunk. A reader takes whole chunks, since each has one checksum.
@@ -29,14 +33,14 @@ class Grid:
     """How the leaf `name` is cut into the files of `folder`."""
 
     name: str
-    folder: epath.Path
+    folder: Path
     dtype: np.dtype
     shape: Sequence[int]
     chunk_shape: Sequence[int]
 
     @classmethod
     def fitted(
-        cls, name: str, folder: epath.Path, dtype: np.dtype, shape: Sequence[int], holders: Holders
+        cls, name: str, folder: Path, dtype: np.dtype, shape: Sequence[int], holders: Holders
     ) -> Self:
         """Chunks the size of the largest piece, halved until they are small enough."""
         chunk = [max((len(box[d]) for box in holders), default=1) for d in range(len(shape))]
@@ -86,7 +90,7 @@ class Chunk:
     def writer(self) -> int:
         return next(iter(self.suppliers.values()))
 
-    def _fragments(self) -> dict[Box, epath.Path]:
+    def _fragments(self) -> dict[Box, Path]:
         return {
             box: self.grid.folder / f"{self.file}.fragment{i}"
             for i, (box, process) in enumerate(self.suppliers.items())
@@ -111,7 +115,7 @@ class Chunk:
                 part = overlap(box, self.extent)
                 data = _files.read(grid.name, path, fragment_checksums[str(path)])
                 _copy(_view(data, grid.dtype, part), part, chunk, self.extent)
-                path.unlink()
+                _paths.remove(path)
             else:
                 _copy(self.pieces[box], box, chunk, self.extent)
         return _files.write(grid.name, grid.folder / self.file, chunk.ravel().view(np.uint8).data)

@@ -1,30 +1,55 @@
 """Write files and read them back against a checksum, with errors that say what a file was for."""
 
 import contextlib
-import io
-import os
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from etils import epath
+from shard.checkpoint import _paths
+from shard.checkpoint._paths import Path
 
 #: Enough to hide the wait for a disk or a bucket. Each holds one chunk in memory.
 THREADS = 4
 
 
 def in_threads(f: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    """`map`. It returns or raises only once no call is running."""
-    with ThreadPoolExecutor(THREADS) as pool:
-        return list(pool.map(f, items))
+    """`map`. It returns or raises only once no call is running.
+
+    A `ThreadPoolExecutor` would not do: it takes no work once the main thread has ended, which is
+    when an exit handler saves.
+    """
+    results = list(items)
+    indices, errors = iter(range(len(results))), list[BaseException]()
+
+    def work() -> None:
+        try:
+            while not errors and (i := next(indices, None)) is not None:
+                results[i] = f(results[i])
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = []
+    with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it shuts down.
+        for _ in range(min(THREADS, len(results)) - 1):
+            helper = threading.Thread(target=work)
+            helper.start()
+            helpers.append(helper)
+    work()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
+    return results
 
 
 @contextlib.contextmanager
-def writing(what: str, path: epath.Path) -> Iterator[None]:
+def writing(what: str, path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if str(error).startswith("shard.checkpoint"):
+            raise
         message = (
             f"shard.checkpoint.save: could not write {what} to {path}: {error.strerror or error}.\n"
             "Earlier steps are whole. Make room or mend the directory, and save again."
@@ -32,17 +57,14 @@ def writing(what: str, path: epath.Path) -> Iterator[None]:
         raise (OSError(error.errno, message) if error.errno else type(error)(message)) from error
 
 
-def write(what: str, path: epath.Path, data: Any) -> int:
+def write(what: str, path: Path, data: Any) -> int:
     """Returns the checksum."""
-    with writing(what, path), path.open("wb") as file:
-        file.write(data)
-        if isinstance(file, io.BufferedWriter):  # A local file could be lost with the power.
-            file.flush()
-            os.fsync(file.fileno())
+    with writing(what, path):
+        _paths.write(path, data)
     return zlib.crc32(data)
 
 
-def read(what: str, path: epath.Path, checksum: int | None = None) -> bytes:
+def read(what: str, path: Path, checksum: int | None = None) -> bytes:
     try:
         data = path.read_bytes()
     except FileNotFoundError:

@@ -8,13 +8,20 @@ import jax
 import numpy as np
 import tensorstore
 
+from shard.checkpoint import _paths
 from shard.checkpoint._chunks import Grid
 from shard.checkpoint._leaves import KeyPath, address, plain_key
+from shard.checkpoint._paths import Path
 
 #: The subfolder of a step in which Orbax's `CheckpointManager` keeps a lone pytree.
 ITEM = "default"
 #: The key in Orbax's `custom_metadata` that says that a manifest belongs beside the arrays.
 MARK = "shard.checkpoint"
+#: The file that describes a pytree, and the one that describes a step.
+TREE_METADATA, STEP_METADATA = "_METADATA", "_CHECKPOINT_METADATA"
+#: On gs://, Orbax takes a folder without this file to be unfinished.
+SEAL, SEAL_TEXT = "commit_success.txt", b"whole\n"
+SEALS = (f"{ITEM}/{SEAL}", SEAL)
 _HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
 _FILE_NAME = re.compile(r"[\w~][\w .,=+@~()-]{0,199}", re.ASCII)
 _EMPTY_NODES: dict[type, str] = {dict: "Dict", list: "List", tuple: "Tuple"}
@@ -52,12 +59,21 @@ def describe(tree: Any) -> tuple[list[str], dict[str, bytes]]:
         "custom_metadata": {MARK: True},
     }
     return folders, {
-        f"{ITEM}/_METADATA": json.dumps(metadata).encode(),
-        "_CHECKPOINT_METADATA": json.dumps({"item_handlers": {ITEM: _HANDLER}}).encode(),
-        # In a bucket, Orbax takes a folder without this file to be unfinished.
-        f"{ITEM}/commit_success.txt": b"whole\n",
-        "commit_success.txt": b"whole\n",
+        f"{ITEM}/{TREE_METADATA}": json.dumps(metadata).encode(),
+        STEP_METADATA: json.dumps({"item_handlers": {ITEM: _HANDLER}}).encode(),
+        **dict.fromkeys(SEALS, SEAL_TEXT),
     }
+
+
+def committed_by_orbax(folder: Path, names: set[str]) -> bool:
+    """Whether Orbax finished a checkpoint in `folder`, which holds `names`."""
+    if SEAL in names and STEP_METADATA in names:
+        return True
+    if _paths.scheme(folder) == "gs" and SEAL not in names:
+        return False
+    # Elsewhere Orbax renames a finished folder, and its older versions write no seal.
+    files = (item / TREE_METADATA for item in (folder, *(folder / name for name in names)))
+    return any(file.exists() and f'"{MARK}"'.encode() not in file.read_bytes() for file in files)
 
 
 def zarr_header(grid: Grid) -> bytes:

@@ -7,18 +7,22 @@ import collections
 import contextlib
 import json
 import os
+import pathlib
+import re
+import shutil
+import tempfile
+import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 import tensorstore
-from etils import epath
 
 from collectives._extend import is_key
 from shard._layout.layout import Box, within
-from shard.checkpoint import _files, _for_orbax, _leaves, _manifest
-from shard.checkpoint._steps import is_url
+from shard.checkpoint import _files, _for_orbax, _leaves, _manifest, _paths
+from shard.checkpoint._paths import Path
 
 Keys = tuple[str, ...]
 
@@ -28,12 +32,12 @@ def address(path: _leaves.KeyPath) -> Keys:
     return tuple(str(_leaves.plain_key(entry)) for entry in path)
 
 
-def find_item(folder: epath.Path) -> epath.Path:
+def find_item(folder: Path) -> Path:
     """The folder with the pytree: `folder` itself, or the one that a `CheckpointManager` made."""
     for item in (folder, folder / _for_orbax.ITEM):
-        if (item / "_METADATA").exists():
+        if (item / _for_orbax.TREE_METADATA).exists():
             return item
-    items = sorted(path for path in folder.iterdir() if (path / "_METADATA").exists())
+    items = sorted(path for path in folder.iterdir() if (path / _for_orbax.TREE_METADATA).exists())
     if not items:
         raise _files.damaged("the step", f"{folder} has no {_manifest.FILE} and no _METADATA")
     if len(items) > 1:
@@ -44,10 +48,31 @@ def find_item(folder: epath.Path) -> epath.Path:
     return items[0]
 
 
-def read(item: epath.Path, likes: dict[Keys, Any]) -> dict[Keys, _leaves.Saved]:
+@contextlib.contextmanager
+def within_reach(item: Path) -> Iterator[Path]:
+    """`item`, or a temporary copy if it is on az://, for which TensorStore has no driver."""
+    if _paths.scheme(item) != "az":
+        yield item
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        _download(item, pathlib.Path(copy))
+        yield pathlib.Path(copy)
+
+
+def _download(source: Path, target: pathlib.Path) -> None:
+    if source.is_dir():
+        target.mkdir(exist_ok=True)
+        for name in _paths.names_in(source):
+            _download(source / name, target / name)
+    else:
+        with source.open("rb") as remote, target.open("wb") as local:
+            shutil.copyfileobj(remote, local)
+
+
+def read(item: Path, likes: dict[Keys, Any]) -> dict[Keys, _leaves.Saved]:
     """The leaves in `item`, by address. `likes` supplies what the format does not record."""
     with _reading("Orbax's metadata", item):
-        metadata = json.loads((item / "_METADATA").read_bytes())
+        metadata = json.loads((item / _for_orbax.TREE_METADATA).read_bytes())
         is_ours = _for_orbax.MARK in (metadata.get("custom_metadata") or {})
         kinds = {
             tuple(str(key["key"]) for key in entry["key_metadata"]): value["value_type"]
@@ -57,7 +82,10 @@ def read(item: epath.Path, likes: dict[Keys, Any]) -> dict[Keys, _leaves.Saved]:
         generators = _generators(item)
     if is_ours:
         raise _files.damaged("the step", f"{item.parent / _manifest.FILE} is missing")
-    is_format_1 = set(kinds) != set(likes) and all(keys[0] == "tree" for keys in kinds)
+    # A plain checkpoint may have "tree" as its only key too. Then `like` has that key.
+    is_format_1 = all(keys[0] == "tree" for keys in kinds) and (
+        likes.keys() <= {keys[1:] for keys in kinds} or not likes.keys() <= kinds.keys()
+    )
     uses, saved = collections.Counter(map(".".join, kinds)), {}
     for keys, kind in kinds.items():
         stored_as, keys = ".".join(keys), keys[is_format_1:]
@@ -75,7 +103,7 @@ def read(item: epath.Path, likes: dict[Keys, Any]) -> dict[Keys, _leaves.Saved]:
 
 
 @contextlib.contextmanager
-def _reading(what: str, item: epath.Path) -> Iterator[None]:
+def _reading(what: str, item: Path) -> Iterator[None]:
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -83,11 +111,13 @@ def _reading(what: str, item: epath.Path) -> Iterator[None]:
         raise _files.damaged(what, f"in {item}, {type(error).__name__}: {reason}") from error
 
 
-def _store(path: epath.Path) -> Any:
-    return os.fspath(path) if is_url(path) else {"driver": "file", "path": os.fspath(path)}
+def _store(path: Path) -> Any:
+    if _paths.scheme(path):  # TensorStore decodes a URL, and ends it at a "#".
+        return urllib.parse.quote(os.fspath(path), safe=":/")
+    return {"driver": "file", "path": os.fspath(path)}
 
 
-def _open(item: epath.Path, stored_as: str, metadata: dict[str, Any]) -> Any:
+def _open(item: Path, stored_as: str, metadata: dict[str, Any]) -> Any:
     # In a directory such as `lr=[0.1]`, Orbax never merges the processes' databases into one.
     # The first then has everything, if one process wrote it all, as in format 1.
     merged = (item / "manifest.ocdbt").exists()
@@ -107,7 +137,7 @@ def _open(item: epath.Path, stored_as: str, metadata: dict[str, Any]) -> Any:
     return tensorstore.open(spec, read=True).result()
 
 
-def _generators(item: epath.Path) -> dict[str, Any]:
+def _generators(item: Path) -> dict[str, Any]:
     """The dtype of each array that Orbax noted to be of keys."""
     path, dtypes = item / "array_metadatas" / "process_0", {}
     for entry in json.loads(path.read_bytes())["array_metadatas"] if path.exists() else []:
@@ -118,7 +148,7 @@ def _generators(item: epath.Path) -> dict[str, Any]:
 
 
 def _array(
-    name: str, item: epath.Path, array: Any, kind: str, key_dtype: Any, like: Any
+    name: str, item: Path, array: Any, kind: str, key_dtype: Any, like: Any
 ) -> _leaves.Saved:
     def read_box(box: Box) -> np.ndarray:
         with _reading(name, item):
@@ -138,15 +168,17 @@ def _array(
     return _leaves.Saved(name, _leaves.type_text(dtype, shape), read_box, value)
 
 
-def _text(name: str, item: epath.Path, stored_as: str, like: Any) -> _leaves.Saved:
+def _text(name: str, item: Path, stored_as: str, like: Any) -> _leaves.Saved:
     """A string. Format 1 has one in place of an array with no elements: the text of its type."""
     store = _store(item / "_strings.json")
     spec = {"driver": "json", "kvstore": store, "json_pointer": f"/{stored_as}"}
     text = tensorstore.open(spec, read=True).result().read().result().item()
 
-    def read_box(box: Box) -> np.ndarray:
-        return np.empty([len(r) for r in box], np.uint32 if is_key(like.dtype) else like.dtype)
+    if isinstance(like, str) or not re.fullmatch(r"[\w<>]+\[(\d+, )*0(, \d+)*\]", text):
+        return _leaves.Saved(name, "str", lambda _: np.asarray(text), lambda: text)
 
-    if 0 in getattr(like, "shape", ()):
-        return _leaves.Saved(name, text, read_box)
-    return _leaves.Saved(name, "str", read_box, lambda: text)
+    def read_box(box: Box) -> np.ndarray:
+        dtype = _leaves.parse_type(text).dtype
+        return np.empty([len(r) for r in box], np.uint32 if is_key(dtype) else dtype)
+
+    return _leaves.Saved(name, text, read_box)

@@ -1,6 +1,7 @@
 """What identifies a leaf in a checkpoint: its place in the tree, and its type."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from collectives._extend import is_key
+from collectives._extend import compat, is_key
 from shard._global.array import Array
 from shard._layout.layout import Box, within
 
@@ -91,6 +92,13 @@ def _is_storable(dtype: Any) -> bool:
 
 def type_text(dtype: Any, shape: Sequence[int]) -> str:
     return f"{dtype}{[int(n) for n in shape]}"
+
+
+def parse_type(text: str, weak: bool = False) -> jax.ShapeDtypeStruct:
+    """The inverse of `type_text`. A string that Orbax saved has the type "str"."""
+    name, _, lengths = text.removesuffix("]").partition("[")
+    dtype = compat.key_dtypes()[name] if name.startswith("key<") else jnp.dtype(name)
+    return jax.ShapeDtypeStruct(json.loads(f"[{lengths}]"), dtype, weak_type=weak)
 
 
 def type_of(x: Any) -> str:

@@ -7,23 +7,33 @@ import zlib
 from typing import Any
 
 import numpy as np
-from etils import epath
 
-from shard.checkpoint import _files, _leaves
+from shard._layout.layout import Box
+from shard.checkpoint import _files, _for_orbax, _leaves
 from shard.checkpoint._chunks import Grid
+from shard.checkpoint._paths import Path
 
 FILE = "manifest.json"
 FORMAT = 2
 _WHAT = "the manifest"
 
 
-def write(folder: epath.Path, leaves: list[dict[str, Any]], metadata: dict[str, bytes]) -> None:
-    """Write the manifest, and then Orbax's `metadata`, whose last file marks the step as whole."""
+def write(folder: Path, leaves: list[dict[str, Any]], metadata: dict[str, bytes]) -> None:
+    """Write the manifest, and Orbax's `metadata` but for the seals, which the commit writes."""
     checksums = {file: zlib.crc32(data) for file, data in metadata.items()}
     contents = {"format": FORMAT, "leaves": leaves, "checksums": checksums}
     _files.write(_WHAT, folder / FILE, _sealed(contents))
     for file, data in metadata.items():
-        _files.write("Orbax's metadata", folder / file, data)
+        if file not in _for_orbax.SEALS:
+            _files.write("Orbax's metadata", folder / file, data)
+
+
+def is_in(folder: Path) -> bool:
+    """Whether `folder` has a manifest of ours, and not some other program's file of that name."""
+    if not (folder / FILE).exists():
+        return False
+    with (folder / FILE).open("rb") as file:
+        return file.read(64).startswith(f'{{"format": {FORMAT}, "leaves": '.encode())
 
 
 def _sealed(contents: dict[str, Any]) -> bytes:
@@ -31,7 +41,7 @@ def _sealed(contents: dict[str, Any]) -> bytes:
     return json.dumps(contents | {"sha256": digest}).encode()
 
 
-def read(folder: epath.Path) -> dict[tuple[str, ...], _leaves.Saved]:
+def read(folder: Path) -> dict[tuple[str, ...], _leaves.Saved]:
     """The leaves of the step in `folder`, by address."""
     data = _files.read(_WHAT, folder / FILE)
     try:
@@ -50,11 +60,17 @@ def read(folder: epath.Path) -> dict[tuple[str, ...], _leaves.Saved]:
     return {tuple(entry["address"]): _saved(folder, entry) for entry in contents["leaves"]}
 
 
-def _saved(folder: epath.Path, entry: dict[str, Any]) -> _leaves.Saved:
+def _saved(folder: Path, entry: dict[str, Any]) -> _leaves.Saved:
     name, checksums, shape = entry["name"], entry["checksums"], entry["shape"]
     grid = Grid(name, folder / entry["folder"], np.dtype(entry["dtype"]), shape, entry["chunks"])
-    _files.read(name, grid.folder / ".zarray", checksums[".zarray"])
-    read_box = functools.partial(grid.read, checksums)
+
+    @functools.cache
+    def check_header() -> None:
+        _files.read(name, grid.folder / ".zarray", checksums[".zarray"])
+
+    def read_box(box: Box) -> np.ndarray:
+        check_header()
+        return grid.read(checksums, box)
 
     def number() -> _leaves.Number:
         return _leaves.decode_number(read_box(_leaves.whole(shape)))

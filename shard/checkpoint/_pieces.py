@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import math
 from typing import Any
 
@@ -11,11 +10,12 @@ import numpy as np
 
 from collectives._extend import is_key
 from shard._global.array import Array
+from shard._global.processes import Team, digest
 from shard._layout.layout import Box
 from shard.checkpoint import _leaves
-from shard.checkpoint._processes import agreed, together
 
 CALLER = "shard.checkpoint.save"
+TEAM = Team(CALLER, "checkpoints")
 #: The processes that hold each piece of an array.
 Holders = dict[Box, list[int]]
 
@@ -83,12 +83,12 @@ def find_holders(leaves: list[Held], reports: list[list[Any]]) -> list[Holders]:
     """Join each process's `Held.report`s, and check that they describe one and the same tree."""
     names = [[entry["name"] for entry, _ in report] for report in reports]
     for name in sorted(set().union(*names) - set(names[0]).intersection(*names)):
-        agreed(CALLER, name, ["present" if name in some else "absent" for some in names])
+        TEAM.agreed(name, ["present" if name in some else "absent" for some in names])
     found = []
     for leaf, of_leaf in zip(leaves, zip(*reports, strict=True), strict=True):
         for field in ("name", "type", "weak", "python", "shape"):
             values = [entry[field] for entry, _ in of_leaf]
-            agreed(CALLER, f"{field!r} of {of_leaf[0][0]['name']}", values)
+            TEAM.agreed(f"{field!r} of {of_leaf[0][0]['name']}", values)
         holders: Holders = {}
         for process, (_, boxes) in enumerate(of_leaf):
             for box in boxes:
@@ -110,7 +110,7 @@ def check_copies_agree(leaves: list[Held], holders: list[Holders]) -> None:
         for box, processes in of_leaf.items()
         if len(processes) > 1
     ]
-    digests = together(CALLER, functools.partial(_digests, shared))
+    digests = TEAM.run(functools.partial(_digests, shared))
     for i, (leaf, _, (first, *others)) in enumerate(shared):
         for other in others:
             if digests[other][i] != digests[first][i]:
@@ -121,7 +121,4 @@ def check_copies_agree(leaves: list[Held], holders: list[Holders]) -> None:
 
 
 def _digests(shared: list[tuple[Held, Box, list[int]]]) -> list[str | None]:
-    def digest(piece: np.ndarray) -> str:
-        return hashlib.sha256(np.ravel(piece).view(np.uint8).data).hexdigest()[:32]
-
     return [digest(leaf.pieces[box]) if box in leaf.pieces else None for leaf, box, _ in shared]

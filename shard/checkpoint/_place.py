@@ -23,6 +23,8 @@ def plan(name: str, saved: Saved, like: Any) -> Callable[[], Any]:
     """Check that `saved` fits `like`. The result reads it."""
     if saved.value and _stands_for(like, saved):
         return saved.value
+    if saved.value and saved.type == "str" and getattr(like, "dtype", None) == np.dtype(str):
+        return saved.value  # `like` is what `describe` gives for a string.
     if not (isinstance(like, str) and saved.type == "str"):
         _leaves.check_leaf(CALLER, name, like)
     wanted = "str" if isinstance(like, str) else _leaves.type_of(like)

@@ -1,21 +1,35 @@
-"""`restore`: find the step, match its leaves to those of `like`, and read them."""
+"""`restore` and `describe`: find the step, and match its leaves to those of `like`."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
-from etils import epath
 
 from collectives._extend import compat
-from shard.checkpoint import _background, _from_orbax, _leaves, _manifest, _place, _steps
+from shard._global.processes import Team
+from shard.checkpoint import (
+    _background,
+    _for_orbax,
+    _from_orbax,
+    _leaves,
+    _manifest,
+    _paths,
+    _place,
+    _steps,
+)
+from shard.checkpoint._leaves import KeyPath, Saved
+from shard.checkpoint._paths import Directory, Path
 from shard.checkpoint._place import CALLER
-from shard.checkpoint._processes import agreed, together
-from shard.checkpoint._steps import Directory
 
 Tree = TypeVar("Tree")
+Address = tuple[str, ...]
+_TEAM = Team(CALLER, "checkpoints")
 
 
-def restore(directory: Directory, like: Tree, step: int | None = None) -> Tree:
+def restore(
+    directory: Directory, like: Tree, step: int | None = None, *, partial: bool = False
+) -> Tree:
     """Read a step, onto any mesh. Damage is an error that names the leaf.
 
     With several processes, every one must call this, and each reads its own pieces. If one fails,
@@ -26,7 +40,9 @@ def restore(directory: Directory, like: Tree, step: int | None = None) -> Tree:
             them. It may also be a single checkpoint of Orbax's, with no steps in it.
         like: A pytree with the saved structure, shapes and dtypes, and the shardings and partitions
             that you want. Its values are not read, and a leaf may be a `jax.ShapeDtypeStruct`.
+            It may also be a dict whose keys are the names that `describe` gives.
         step: The step to read. By default, the latest.
+        partial: Whether `like` may lack leaves that the step has. Those are not read.
 
     Returns:
         The saved values, in the form of `like`. A `ShapeDtypeStruct` becomes a `shard.Array` if
@@ -47,53 +63,98 @@ def restore(directory: Directory, like: Tree, step: int | None = None) -> Tree:
         _background.raise_unreported()
         if compat.is_tracing():
             raise TypeError(f"{CALLER}: called under a trace.\nCall it outside jit, grad and vmap.")
-        folder = _find(_steps.as_path(CALLER, directory), step)
-        readers.extend(_match(folder, like))
+        folder = _find(CALLER, directory, step)
+        flat = jax.tree.leaves_with_path(like)
+        saved, address = stack.enter_context(_opened(folder, flat))
+        readers.extend(_match(folder, flat, saved, address, partial))
         return folder.name
 
     _background.join()
-    agreed(CALLER, "the step", together(CALLER, prepare))
-    with jax.transfer_guard("allow"):  # These transfers are what the caller asked for.
-        together(CALLER, lambda: leaves.extend(read() for read in readers))
+    with contextlib.ExitStack() as stack:
+        _TEAM.agreed("the step", _TEAM.run(prepare))
+        with jax.transfer_guard("allow"):  # These transfers are what the caller asked for.
+            _TEAM.run(lambda: leaves.extend(read() for read in readers))
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
-def _find(directory: epath.Path, step: Any) -> epath.Path:
-    step = _steps.latest_step(directory) if step is None else _steps.as_step(CALLER, step)
-    if step is None:
-        marks = (_manifest.FILE, "_METADATA", "_CHECKPOINT_METADATA")
-        folder = directory if any((directory / mark).exists() for mark in marks) else None
-    else:
-        folder = _steps.step_folders(directory).get(step)
-    if folder is None or not _steps.is_finished(folder):
-        raise FileNotFoundError(
-            f"{CALLER}: {directory} has no checkpoint with step={step}.\n"
-            "Use shard.checkpoint.latest_step to see whether there is one."
-        )
-    return folder
+def describe(directory: Directory, step: int | None = None) -> dict[str, jax.ShapeDtypeStruct]:
+    """List the leaves of a step, without reading their values. One process may call this alone.
+
+    Args:
+        directory: The folder that holds the steps, as for `restore`.
+        step: The step to describe. By default, the latest.
+
+    Returns:
+        The dtype and the true shape of each leaf, by its name. The name is "tree" followed by the
+        leaf's `jax.tree_util.keystr`. `restore` takes this dict, or a part of it, as `like`.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as directory:
+        ...     shard.checkpoint.save(directory, 7, {"params": {"w": jnp.ones((13, 2))}})
+        ...     print(describe(directory))
+        {"tree['params']['w']": ShapeDtypeStruct(shape=(13, 2), dtype=float32)}
+    """
+    with _opened(_find("shard.checkpoint.describe", directory, step), []) as (saved, _):
+        return {
+            leaf.name: _leaves.parse_type(leaf.type, bool(leaf.weak)) for leaf in saved.values()
+        }
 
 
-def _match(folder: epath.Path, like: Any) -> list[Callable[[], Any]]:
-    """For each leaf of `like`, a function that reads it."""
-    flat = jax.tree.leaves_with_path(like)
+def _find(caller: str, directory: Any, step: Any) -> Path:
+    path = _paths.as_path(caller, directory)
+    step = _steps.latest_step(path) if step is None else _steps.as_integer(caller, "step", step)
+    if step is not None:
+        folders = [folder for number, folder in _steps.numbered_folders(path) if number == step]
+    else:  # The directory may itself be one checkpoint.
+        marks = {_manifest.FILE, _for_orbax.TREE_METADATA, _for_orbax.STEP_METADATA}
+        folders = [path] if marks & _paths.names_in(path) else []
+    for folder in filter(_steps.is_committed, folders):
+        return folder
+    raise FileNotFoundError(
+        f"{caller}: {path} has no checkpoint with step={step}.\n"
+        "Use shard.checkpoint.steps to see which there are."
+    )
+
+
+@contextlib.contextmanager
+def _opened(
+    folder: Path, flat: Sequence[tuple[KeyPath, Any]]
+) -> Iterator[tuple[dict[Address, Saved], Callable[[KeyPath], Address]]]:
+    """The step's leaves by address, and the function that gives an address in its format."""
     if (folder / _manifest.FILE).exists():
-        address, saved = _leaves.address, _manifest.read(folder)
-    else:
-        address = _from_orbax.address
-        likes = {address(path): x for path, x in flat}
-        saved = _from_orbax.read(_from_orbax.find_item(folder), likes)
+        yield _manifest.read(folder), _leaves.address
+        return
+    likes = {_from_orbax.address(path): x for path, x in flat}
+    with _from_orbax.within_reach(_from_orbax.find_item(folder)) as item:
+        yield _from_orbax.read(item, likes), _from_orbax.address
+
+
+def _match(
+    folder: Path,
+    flat: Sequence[tuple[KeyPath, Any]],
+    saved: dict[Address, Saved],
+    address: Callable[[KeyPath], Address],
+    partial: bool,
+) -> list[Callable[[], Any]]:
+    """For each leaf of `like`, a function that reads it."""
+    by_name = {address((jax.tree_util.DictKey(x.name),)): key for key, x in saved.items()}
+    keys = [address(path) for path, _ in flat]
+    if by_name.keys() >= set(keys) and not saved.keys() >= set(keys):
+        keys = [by_name[key] for key in keys]
     # Popping keeps two leaves of `like` from claiming the same one.
-    pairs = [(_leaves.name_of(path), saved.pop(address(path), None), x) for path, x in flat]
+    pairs = [
+        (_leaves.name_of(path), saved.pop(key, None), x)
+        for key, (path, x) in zip(keys, flat, strict=True)
+    ]
     added = [name for name, found, _ in pairs if found is None]
-    lacking = [leaf.name for leaf in saved.values()]
+    lacking = [] if partial else [leaf.name for leaf in saved.values()]
     if added or lacking:
-        faults = [f"has {_some(added)}, which {folder} lacks"] * bool(added)
-        faults += [f"lacks {_some(lacking)}, which {folder} has"] * bool(lacking)
+        faults = [f"has {_steps.abridged(added)}, which {folder} lacks"] * bool(added)
+        faults += [f"lacks {_steps.abridged(lacking)}, which {folder} has"] * bool(lacking)
+        other_fix = "which shard.checkpoint.describe lists" if added else "or pass partial=True"
         raise ValueError(
-            f"{CALLER}: `like` {', and '.join(faults)}.\nGive it the structure that was saved."
+            f"{CALLER}: `like` {', and '.join(faults)}.\n"
+            f"Give it the structure that was saved, {other_fix}."
         )
     return [_place.plan(name, found, x) for name, found, x in pairs if found]
-
-
-def _some(names: list[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

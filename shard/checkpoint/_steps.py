@@ -1,24 +1,42 @@
-"""A directory of steps: which of them are whole, and how a new one appears all at once."""
+"""A directory of steps, and which of its folders are committed steps."""
 
 import contextlib
-import dataclasses
+import itertools
 import operator
-import os
 import re
-import urllib.parse
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
-import orbax.checkpoint as ocp
-from etils import epath
 
 from shard._global.array import Array
+from shard.checkpoint import _for_orbax, _manifest, _paths
+from shard.checkpoint._paths import Directory, Path, as_path
 
-Directory = str | os.PathLike[str]
-#: Orbax, too, passes over a folder that has this in its name.
-DRAFT_SUFFIX = ".orbax-checkpoint-tmp"
-#: A file that is in a step's folder from before its first byte until after its last.
+#: A file that hides a step's folder while the step is being written or deleted.
 UNFINISHED = "unfinished"
+
+
+def steps(directory: Directory) -> list[int]:
+    """List the steps whose saves have finished.
+
+    An empty or half-written folder is not a step.
+
+    Args:
+        directory: The folder that holds the steps, as a path or a URL.
+
+    Returns:
+        Their numbers, in ascending order. The list is empty if `directory` does not exist.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as directory:
+        ...     for step in (10, 20, 30):
+        ...         shard.checkpoint.save(directory, step, 0.5, keep=2)
+        ...     print(steps(directory))
+        [20, 30]
+    """
+    return sorted({step for step, _ in committed(as_path("shard.checkpoint.steps", directory))})
 
 
 def latest_step(directory: Directory) -> int | None:
@@ -34,88 +52,60 @@ def latest_step(directory: Directory) -> int | None:
         >>> print(latest_step("no/such/folder"))
         None
     """
-    folders = step_folders(as_path("shard.checkpoint.latest_step", directory))
-    return next((step for step in sorted(folders)[::-1] if is_finished(folders[step])), None)
+    path = as_path("shard.checkpoint.latest_step", directory)
+    # Look twice before saying none: a job with `keep=1` may have replaced its step meanwhile.
+    return next((step for _ in range(2) for step, _ in committed(path)), None)
 
 
-def as_path(caller: str, directory: Any) -> epath.Path:
-    """A URL as it is, or a path that no later change of the working directory can move."""
-    text = os.fspath(directory) if isinstance(directory, os.PathLike) else directory
-    if not isinstance(text, str):
-        raise TypeError(f"{caller}: directory={directory!r} is not a path.\nPass a str or a Path.")
-    if local := re.fullmatch(r"file://(?:localhost)?(/.*)", text, re.DOTALL):
-        return epath.Path(os.path.abspath(urllib.parse.unquote(local[1])))
-    if not re.match(r"[A-Za-z][\w+.-]+:/", text):
-        return epath.Path(os.path.abspath(text))
-    # `pathlib` turns "gs://" into "gs:/", and `epath` has a KeyError for a scheme that it lacks.
-    with contextlib.suppress(KeyError):
-        if is_url(path := epath.Path(text)):
-            return path
-    raise ValueError(
-        f"{caller}: directory={text!r} is not a URL that etils.epath can open.\n"
-        "Pass a local path, or a str that starts with file:///, gs://, s3:// or az://."
-    )
-
-
-def is_url(path: epath.Path) -> bool:
-    return "://" in os.fspath(path)
-
-
-def as_step(caller: str, step: Any) -> int:
+def as_integer(caller: str, argument: str, value: Any) -> int:
     with contextlib.suppress(TypeError):
-        if not isinstance(step, bool):
-            return operator.index(np.asarray(step) if isinstance(step, Array) else step)
-    raise TypeError(f"{caller}: step={step!r} is not an integer.\nPass an int.")
+        if not isinstance(value, bool):
+            return operator.index(np.asarray(value) if isinstance(value, Array) else value)
+    raise TypeError(f"{caller}: {argument}={value!r} is not an integer.\nPass an int.")
 
 
-def step_folders(directory: epath.Path) -> dict[int, epath.Path]:
-    try:
-        named = [path for path in directory.iterdir() if re.fullmatch("-?[0-9]+", path.name)]
-    except FileNotFoundError:
-        return {}
-    return {int(path.name): path for path in sorted(named)}
+def numbered_folders(directory: Path) -> list[tuple[int, Path]]:
+    """Each number with its folder, the largest first. Orbax may pad a name with zeros."""
+    names = [name for name in _paths.names_in(directory) if re.fullmatch("-?[0-9]+", name)]
+    return [(int(name), directory / name) for name in sorted(sorted(names), key=int)[::-1]]
 
 
-def is_finished(folder: epath.Path) -> bool:
-    return not (folder / UNFINISHED).exists() and ocp.path.step.is_path_finalized(folder)
+def committed(directory: Path) -> Iterator[tuple[int, Path]]:
+    """Each step with its folder, the newest first."""
+    return ((step, path) for step, path in numbered_folders(directory) if is_committed(path))
 
 
-@dataclasses.dataclass(frozen=True)
-class Draft:
-    """A step that is being written in `folder`, and will be `final`."""
-
-    folder: epath.Path
-    final: epath.Path
-
-    @classmethod
-    def of(cls, directory: epath.Path, step: int, token: str) -> Self:
-        """`token` keeps two jobs that save the same step out of each other's files."""
-        final = directory / str(step)
-        # A bucket renames a folder by copying each file, so there the step is written in place.
-        return cls(final if is_url(final) else directory / f"{step}{DRAFT_SUFFIX}-{token}", final)
-
-    def begin(self) -> None:
-        if (self.folder / UNFINISHED).exists():
-            self.folder.rmtree()
-        self.folder.mkdir(parents=True)
-        (self.folder / UNFINISHED).write_bytes(b"")
-
-    def commit(self) -> None:
-        (self.folder / UNFINISHED).unlink()
-        if self.folder != self.final:
-            self.folder.rename(self.final)
-        with contextlib.suppress(OSError):  # The step is whole, whatever becomes of this tidying.
-            for path in self.final.parent.iterdir():
-                if path.name.startswith(self.final.name + DRAFT_SUFFIX):
-                    path.rmtree()
-
-    def discard(self) -> None:
-        with contextlib.suppress(OSError):  # The error to report is the one that ended the save.
-            if self.folder != self.final or (self.folder / UNFINISHED).exists():
-                self.folder.rmtree()
+def is_committed(folder: Path) -> bool:
+    names = _paths.names_in(folder)
+    if not names or UNFINISHED in names:
+        return False
+    # A save ends with three files. Any two count, so that the loss of one is reported as damage
+    # and does not silently send a restart back to an earlier step.
+    last_files = (_manifest.FILE, *_for_orbax.SEALS)
+    if sum((folder / file).exists() for file in last_files) >= 2:
+        return True
+    return _manifest.FILE not in names and _for_orbax.committed_by_orbax(folder, names)
 
 
-def check_is_new(caller: str, directory: epath.Path, step: int) -> None:
-    folder = step_folders(directory).get(step)
-    if folder is not None and not (is_url(folder) and (folder / UNFINISHED).exists()):
-        raise FileExistsError(f"{caller}: {directory} has step={step} already.\nPass a new step.")
+def check_is_newest(caller: str, directory: Path, step: int) -> None:
+    """Refuse a save that a restart would not resume from."""
+    found = itertools.takewhile(lambda each: each[0] >= step, committed(directory))
+    in_the_way = sorted({number for number, _ in found})
+    if in_the_way == [step]:
+        raise FileExistsError(
+            f"{caller}: {directory} has step={step} already.\n"
+            "Pass a later step. To replace this one, first move or delete its folder."
+        )
+    if in_the_way:
+        exists = step in in_the_way
+        raise (FileExistsError if exists else ValueError)(
+            f"{caller}: {directory} has {f'step={step} already, and ' * exists}steps after "
+            f"step={step}, so a restart would resume from step {in_the_way[-1]}.\n"
+            f"Move or delete the folders of the steps {abridged(in_the_way)}, or save to another "
+            "directory."
+        )
+
+
+def abridged(items: Sequence[Any], most: int = 5) -> str:
+    more = f" and {len(items) - most} more" if items[most:] else ""
+    return ", ".join(map(str, items[:most])) + more

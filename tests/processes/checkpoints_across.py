@@ -1,6 +1,7 @@
 """Run by each of 3 processes with 2 devices: checkpoints that no process could write alone."""
 
 import errno
+import json
 import os
 import sys
 from pathlib import Path
@@ -12,8 +13,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import NamedSharding
+from safetensors import safe_open
 
 import shard
+from examples import export_safetensors
 from shard import checkpoint
 from shard.checkpoint import _chunks, _files
 from tests.support import assert_same_bits, normal
@@ -81,7 +84,16 @@ with pytest.raises(ValueError, match="tree is damaged"):
 
 # What differs between processes is refused on all of them, before anything is written.
 last = me == 2
-for leaf in (int(last), x + last, jnp.asarray(x + last), put(x + last), put(x + last, "j")):
+
+
+def drifted(a):
+    """`a`, with the copies on the last process changed behind JAX's back."""
+    pieces = [piece.data + last for piece in a.padded.addressable_shards]
+    data = jax.make_array_from_single_device_arrays(a.padded.shape, a.padded.sharding, pieces)
+    return shard.Array(data, a._layout)
+
+
+for leaf in (int(last), x + last, jnp.asarray(x + last), drifted(put(x)), drifted(put(x, "j"))):
     with pytest.raises(ValueError, match=r"tree\['odd'\] differs between processes 0 and 2"):
         checkpoint.save(root / "never", 1, {"odd": leaf})
 for leaf in (np.zeros(1 + last), 1.0 if last else 1, None if last else 1, "text" if last else 1):
@@ -101,6 +113,28 @@ with mock.patch.object(os, "fsync", side_effect=full if last else None):
     with pytest.raises(OSError, match="No space left"):
         checkpoint.save(root / "all", 2, a, background=True).wait()
 assert checkpoint.latest_step(root / "all") == 1
+
+# Old steps go on request, and a step before the newest is refused on all.
+for step in (1, 2, 3):
+    checkpoint.save(root / "kept", step, a, keep=2)
+assert checkpoint.steps(root / "kept") == [2, 3]
+with pytest.raises(ValueError, match="the steps 2, 3"):
+    checkpoint.save(root / "kept", 1, a)
+
+# An export gives each process one file at a time.
+half = x.astype(jnp.bfloat16)
+checkpoint.save(root / "model", 1, {"params": [*layouts(x), {"b": put(half, "i")}], "adam": keys})
+with mock.patch.object(export_safetensors, "save_file", wraps=export_safetensors.save_file) as spy:
+    export_safetensors.export(root / "model", root / "out", "['params']", file_bytes=400)
+assert [sorted(call.args[0]) for call in spy.call_args_list] == [
+    [["0"], ["3"]],
+    [["1"], ["4", "5.b"]],
+    [["2"]],
+][me]
+index = json.loads((root / "out/model.safetensors.index.json").read_text())["weight_map"]
+for name, expected in (dict.fromkeys("01234", x) | {"5.b": half}).items():
+    with safe_open(root / "out" / index[name], "numpy") as file:
+        assert_same_bits(file.get_tensor(name), expected)
 
 # Nobody waits for this one.
 checkpoint.save(root / "last", 1, layouts(x)[1], background=True)

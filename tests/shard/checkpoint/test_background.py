@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from shard import checkpoint
-from shard.checkpoint._steps import Draft
+from shard.checkpoint._commit import Draft
 from tests.shard.checkpoint.trees import assert_identical
 
 

@@ -75,7 +75,7 @@ def run(code, directory):
 KILLED = """
 import itertools, os, signal
 files, fsync = itertools.count(), os.fsync
-os.fsync = lambda fd: os.kill(os.getpid(), signal.SIGKILL) if next(files) == 5 else fsync(fd)
+os.fsync = lambda fd: os.kill(os.getpid(), signal.SIGKILL) if next(files) == 9 else fsync(fd)
 checkpoint.save(directory, 2, [np.ones(100)] * 10)
 """
 
@@ -126,4 +126,37 @@ checkpoint.save(directory, 1, 7, background=True)
 @pytest.mark.slow
 def test_the_end_of_the_program_waits_for_a_background_save(tmp_path):
     assert run(ENDS_FIRST, tmp_path).returncode == 0
+    assert checkpoint.restore(tmp_path, 0) == 7
+
+
+LATE = {
+    "handler": "import atexit\natexit.register(save)",
+    "thread": "import threading as t\nt.Timer(0, lambda: t.main_thread().join() or save()).start()",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("late", LATE.values(), ids=LATE)
+def test_a_save_after_the_main_thread_is_written_or_fails_the_job(tmp_path, late, background):
+    save = f"save = lambda: checkpoint.save(directory, 1, [7] * 9, background={background})\n"
+    assert run(save + late, tmp_path).returncode == 0
+    assert checkpoint.restore(tmp_path, [0] * 9) == [7] * 9
+    child = run(save + late, tmp_path / "1/manifest.json/run")
+    assert child.returncode == 1 and "could not write" in child.stderr
+
+
+FROM_A_DAEMON = """
+import os, threading, time
+fsync = os.fsync
+os.fsync = lambda fd: time.sleep(0.05) or fsync(fd)
+save = lambda: checkpoint.save(directory, 1, 7, background=True)
+(thread := threading.Thread(target=save, daemon=True)).start()
+thread.join()
+"""
+
+
+@pytest.mark.slow
+def test_a_background_save_outlives_the_daemon_thread_that_began_it(tmp_path):
+    assert run(FROM_A_DAEMON, tmp_path).returncode == 0
     assert checkpoint.restore(tmp_path, 0) == 7

@@ -28,6 +28,15 @@ def test_format_1_opens_whole_beside_format_2(tmp_path):
     assert_identical(checkpoint.restore(tmp_path, blank(mixed()), 3), mixed())
 
 
+def test_format_2_opens_whole_as_it_was_released(tmp_path):
+    shutil.copytree(FORMAT_1.with_name("format_2"), tmp_path, dirs_exist_ok=True)
+    assert_identical(checkpoint.restore(tmp_path, blank(mixed())), mixed())
+    checkpoint.save(tmp_path, 5, mixed())
+    for file in (tmp_path / "4").rglob("*"):
+        new = tmp_path / "5" / file.relative_to(tmp_path / "4")
+        assert new.is_dir() if file.is_dir() else new.read_bytes() == file.read_bytes()
+
+
 def test_format_1_gives_numbers_for_their_abstract_values():
     like = mixed() | {"numbers": jax.eval_shape(lambda: (0, 0.0, False, 0j, 0.0))}
     assert checkpoint.restore(FORMAT_1, like)["numbers"] == (7, 0.1, True, 1j, 0.5)

@@ -47,7 +47,10 @@ def blank(tree):
 
 
 def mixed():
-    """A leaf of each kind. `format_1/3` is this tree, as commit 8ddca47 saved it."""
+    """A leaf of each kind.
+
+    `format_1/3` is this tree as commit 8ddca47 saved it, and `format_2/4` as commit f14f583 did.
+    """
     half = jnp.asarray([1.5, -2, 3], jnp.bfloat16)
     return {
         "split": shard.put(np.arange(26, dtype=np.float32).reshape(13, 2), rows(), fill=np.nan),
