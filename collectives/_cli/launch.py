@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import jax
 
-from collectives import _compat
+from collectives import _compat, _hooks
 
 HOST = "127.0.0.1"
 #: How long a process waits for a silent peer before it ends with an error. JAX's default is 100.
@@ -87,6 +87,7 @@ def _join(address: str, processes: str, rank: str, devices: str, *command: str) 
     except Exception:  # An orderly exit would wait for peers that are waiting for this process.
         traceback.print_exc()
         sys.stdout.flush()
+        _hooks.finish_before_abort()
         os._exit(1)
 
 

@@ -8,6 +8,8 @@ import numpy as np
 from collectives._description import Collective
 from collectives._kinds import SendingRoute, one_for_each
 
+#: MPI is given unsigned integers of at most this size, so a complex128 counts as two.
+WORD_BYTES = 8
 #: Up to this many bytes from all ranks together, one round of messages beats two.
 _ONE_ROUND = 256 * 1024
 #: Terms arrive in runs of this many bytes, which bounds the memory that they need.
@@ -19,7 +21,7 @@ _COMBINE: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.min
 
 def _words(x: np.ndarray) -> np.ndarray:
     """The same memory, in a type that MPI has."""
-    return x.view(f"u{min(x.itemsize, 8)}")
+    return x.view(f"u{min(x.itemsize, WORD_BYTES)}")
 
 
 def _wait(requests: list[Any]) -> None:

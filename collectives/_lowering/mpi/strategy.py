@@ -20,8 +20,8 @@ from collectives._lowering.case import Case, Target
 from collectives._lowering.mpi import job, routines
 from collectives._lowering.native import native
 
-#: MPI counts elements in a C int.
-_MOST_ELEMENTS = 2**31 - 1
+#: MPI counts in a C int.
+_MOST_WORDS = 2**31 - 1
 
 
 def check(op: Collective, target: Target, manual_axes: Collection[Hashable]) -> None:
@@ -78,10 +78,11 @@ def exchange_through_mpi(case: Case) -> Array:
 
 def _call(case: Case, routine: Callable[..., None], x: Array, shape: tuple[int, ...]) -> Array:
     op = case.op
-    if x.size > _MOST_ELEMENTS:
+    most = _MOST_WORDS // math.ceil(x.dtype.itemsize / routines.WORD_BYTES)
+    if x.size > most:
         raise ValueError(
-            f"{op.kind}: transport='mpi' sends at most {_MOST_ELEMENTS} elements at once, and the "
-            f"operand has {x.size}.\nSplit it into several arrays."
+            f"{op.kind}: transport='mpi' sends at most {most} elements of {x.dtype} at once, and "
+            f"the operand has {x.size}.\nSplit it into several arrays."
         )
     groups, routine = op.device_groups(case.target.mesh), functools.partial(routine, op)
     call = functools.partial(_mpi_p.bind, routine=routine, groups=groups, shape=shape)

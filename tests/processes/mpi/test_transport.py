@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import collectives
+import shard
 from collectives import nccl
 from collectives._cli.bench import mpi
 from collectives._cli.launch import launch
@@ -50,6 +51,17 @@ def test_when_one_rank_fails_all_end_with_an_error(how, said, tmp_path, monkeypa
     assert said in capfd.readouterr().err
     assert len(os.listdir(tmp_path)) == 2
     wait_for(lambda: not any(map(is_running, os.listdir(tmp_path))))
+
+
+@pytest.mark.slow
+def test_a_program_may_finalise_mpi_after_calls_among_thousands_of_ranks():
+    assert under_mpirun(2, "ending", "finalises") == 0
+
+
+@pytest.mark.slow
+def test_a_failing_rank_lets_a_background_save_finish(tmp_path):
+    assert under_mpirun(2, "ending", "raises", tmp_path) != 0
+    assert shard.checkpoint.restore(tmp_path, 0) == 7
 
 
 @pytest.mark.slow
@@ -101,3 +113,12 @@ def test_an_axis_of_vmap_needs_no_transport():
     with collectives.options(transport="mpi"):
         total = jax.vmap(jax.jit(lambda x: collectives.psum(x, "i")), axis_name="i")(x)
     assert_close(total, np.broadcast_to(x.sum(0), x.shape))
+
+
+@pytest.mark.parametrize(("dtype", "most"), [("float32", 2**31 - 1), ("complex128", 2**30 - 1)])
+def test_an_operand_whose_words_mpi_cannot_count_is_refused(monkeypatch, dtype, most):
+    monkeypatch.setattr("collectives._lowering.mpi.check", lambda *_: None)
+    with jax.enable_x64():
+        summed(2).lower(jax.ShapeDtypeStruct((2, most), dtype))
+        with pytest.raises(ValueError, match=f"at most {most} elements of {dtype}"):
+            summed(2).lower(jax.ShapeDtypeStruct((2, most + 1), dtype))
