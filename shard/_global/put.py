@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from collectives._extend import compat, is_key
-from shard._global import abstract, explicit, file_slice, memory
+from shard._global import abstract, explicit, file_slice, memory, replicas
 from shard._global.array import Array, read_box
 from shard._global.placed import Stored, Whole, convert, to_stored, trace_on_auto_axes
 from shard._layout import arguments, masks
@@ -42,6 +42,9 @@ def put(x: PyTree, sharding: Any, fill: Any = 0, *, splits: Any = None) -> PyTre
     Each device's piece is built alone. So a memory-mapped file, a safetensors slice, or anything
     else with a `shape`, a NumPy `dtype` and slicing, is read piece by piece. Under a trace, this
     constrains the sharding and returns plain arrays.
+
+    If the mesh spans processes, each of them must call this. Values that their devices replicate
+    must be the same on all, or all raise.
 
     Args:
         x: An array or a pytree of arrays.
@@ -155,8 +158,15 @@ def _place_all(caller: str, x: PyTree, sharding: Any, rule_tree: Any, fill: Any)
     shardings = arguments.spread(caller, "sharding", sharding, x)
     targets = [arguments.mesh_and_spec(caller, "sharding", s) for s in shardings]
     rules = arguments.spread(caller, "splits", rule_tree, x)
-    layouts = arguments.layouts(caller, [np.shape(leaf) for leaf in leaves], targets, rules)
-    arguments.check_rules_apply(caller, rules, layouts)
+
+    @functools.cache
+    def layouts() -> list[Any]:
+        found = arguments.layouts(caller, [np.shape(leaf) for leaf in leaves], targets, rules)
+        arguments.check_rules_apply(caller, rules, found)
+        return found
+
+    if not compat.is_tracing():
+        replicas.check(caller, x, leaves, [mesh for mesh, _ in targets], layouts)
 
     def place(leaf: Any, layout: Any, sharding: Any) -> Any:
         kind = getattr(sharding, "memory_kind", None)
@@ -165,9 +175,20 @@ def _place_all(caller: str, x: PyTree, sharding: Any, rule_tree: Any, fill: Any)
         if compat.is_tracing():
             placed = store(leaf, layout) if type(leaf) is Array else Whole(leaf, layout)
             return memory.to(kind, _true_value(placed))
+        if jax.process_count() > 1 and not layout.shape and replicas.is_per_process(leaf):
+            leaf = _replicated_scalar(leaf, layout)
         return Array(store(leaf, layout, fill, kind).data, layout)
 
-    return jax.tree.unflatten(tree, map(place, leaves, layouts, shardings))
+    return jax.tree.unflatten(tree, map(place, leaves, layouts(), shardings))
+
+
+def _replicated_scalar(x: Any, layout: Layout) -> Any:
+    """Place a scalar without the exchange that `jax.device_put` would make for each one."""
+    if type(x) is Array or is_key(getattr(x, "dtype", None)):
+        return x
+    own = jax.device_put(x, jax.local_devices()[0])
+    data = assemble(lambda _: np.asarray(own), own.dtype, layout, None, None)
+    return weaken(data) if own.weak_type else data
 
 
 def _with_reduction(caller: str, x: Any, layout: Layout, sharding: Any) -> jax.Array:

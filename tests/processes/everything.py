@@ -4,6 +4,6 @@ import jax
 import pytest
 
 from examples.several_processes import mean_of_all_rows
-from tests.processes import collectives_across, uneven  # noqa: F401
+from tests.processes import collectives_across, replicas, uneven  # noqa: F401
 
 assert float(mean_of_all_rows()) == pytest.approx({2: 1, 3: 5 / 3}[jax.process_count()])
