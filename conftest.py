@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import importlib.metadata
 import os
 import zlib
 from pathlib import Path
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+from packaging.version import Version
 
 import collectives
 import shard
@@ -110,9 +112,23 @@ def pytest_collection_modifyitems(config, items):
     gc.set_threshold(50_000, 20, 100)
 
 
+def _version(package):
+    return Version(importlib.metadata.version(package))
+
+
+def _is_known_to_be_broken(module):
+    """Any other failure to import a module fails its tests."""
+    is_new_jax = _version("jax") >= Version("0.12.2")
+    return {
+        "flax.nnx": is_new_jax and _version("flax") <= Version("0.12.12"),
+        "jax.experimental.pallas.triton": is_new_jax,
+    }[module]
+
+
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("needs"):
-        pytest.importorskip(*marker.args, exc_type=ImportError)
+        if _is_known_to_be_broken(*marker.args):
+            pytest.skip(f"{marker.args[0]} does not work with JAX {jax.__version__}")
 
 
 @pytest.fixture(autouse=True, scope="module")

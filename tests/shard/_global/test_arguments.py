@@ -129,7 +129,6 @@ def test_put_of_a_shape_describes_put_of_an_array():
     assert_close(shard.jit(jnp.negative).lower(described).compile()(a), -normal(7, 2))
 
 
-@pytest.mark.needs("etils.epath")
 def test_the_result_of_eval_shape_is_a_checkpoints_like(tmp_path):
     def initialise(key):
         return {"w": jax.random.normal(key, (7, 2)), "key": key, "step": 0}

@@ -91,7 +91,6 @@ def test_an_update_in_place_reaches_the_caller_if_it_does_under_jax_jit(kind):
     assert totals[0][...] == totals[1][...] == (21 if kind else 0)
 
 
-@pytest.mark.needs("equinox")
 def test_an_equinox_model_trains(mesh):
     import equinox as eqx
 
@@ -110,7 +109,6 @@ def test_an_equinox_model_trains(mesh):
     assert_trains_as_on_one_device(step, (params, optimizer.init(params)), mesh)
 
 
-@pytest.mark.needs("equinox")
 def test_equinox_warns_only_where_it_would_leave_a_shard_array_untrained():
     import equinox as eqx
 
