@@ -27,6 +27,8 @@ from collectives._api import (
 from collectives._options import options, set_options
 from collectives._ragged import ragged_all_to_all
 
+__version__ = "0.2.0"
+
 psum_scatter = reduce_scatter
 _compat.hide_from_source_lines(__file__)
 

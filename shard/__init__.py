@@ -3,6 +3,7 @@
 import importlib
 import types
 
+from collectives import __version__ as __version__
 from collectives._extend import compat
 from shard import nn
 from shard._global.array import Array, visualize
