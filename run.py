@@ -25,6 +25,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 #: The extra that a task needs, unless it has the task's name.
 EXTRAS = {"stress": "test"}
+#: Each has an environment of its own, so that it runs with no more than its extra declares.
+EXAMPLES = ("demo", "generate", "finetune")
 TASKS = {
     "demo": [[str(ROOT / "examples" / "gpt2_embedding.py")]],
     "test": [["-m", "pytest", "--quiet", "--numprocesses=auto"]],
@@ -37,11 +39,10 @@ TASKS = {
 #: The extras of each compiler's checks. A compiler is a JAX plugin, which would load in every
 #: other task too, so each has an environment of its own.
 COMPILERS = {
-    "h100": "gpu-compiler,pallas,bench,finetune,testing",
+    "h100": "h100-checks",
     "v5e": "tpu-compiler,bench,demo,testing",
 }
 NO_NETWORK = ["unshare", "--net", "--map-root-user"]
-PYTEST_FOUND_NO_TEST = 5
 
 
 def prepare(extra: str, suffix: str = "") -> Path:
@@ -60,30 +61,15 @@ def prepare(extra: str, suffix: str = "") -> Path:
 
 
 def check_compilers(*arguments: str) -> "int | str":
-    """Run the checks of the compiler that is named first, or of all side by side."""
+    """Run the checks of the compiler that is named first, or else of the H100's."""
     if sys.platform != "linux":
         return "The GPU and TPU compilers run on Linux only."
-    names = list(COMPILERS)
+    name = "h100"
     if arguments and arguments[0] in COMPILERS:
-        names, arguments = [arguments[0]], arguments[1:]
-    pythons = {name: prepare(COMPILERS[name], f"-{name}") for name in names}
-    runs = {
-        name: subprocess.Popen(
-            [*NO_NETWORK, python, "-m", "pytest", "--quiet", f"--compiler={name}", *arguments],
-            cwd=ROOT,
-            env=os.environ | {"JAX_PLATFORMS": "cpu"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for name, python in pythons.items()
-    }
-    for name, run in runs.items():
-        print(f"Compiling for {name}:", flush=True)
-        print(run.communicate()[0])
-    # A selection such as -k may leave one compiler nothing to do.
-    codes = {run.returncode for run in runs.values()} - {PYTEST_FOUND_NO_TEST}
-    return max(codes, key=abs, default=PYTEST_FOUND_NO_TEST)
+        name, arguments = arguments[0], arguments[1:]
+    pytest = [prepare(COMPILERS[name], f"-{name}"), "-m", "pytest", "--quiet", f"--compiler={name}"]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    return subprocess.run([*NO_NETWORK, *pytest, *arguments], cwd=ROOT, env=environment).returncode
 
 
 def count_gpus() -> int:
@@ -129,9 +115,9 @@ def main(task: str = "", *arguments: str) -> "int | str | None":
                 return "The GPU compiler runs on Linux only."
             python, environment["JAX_PLATFORMS"] = prepare(COMPILERS["h100"], "-h100"), "cpu"
         else:
-            python = prepare(EXTRAS.get(task, task))
+            python = prepare(EXTRAS.get(task, task), f"-{task}" if task in EXAMPLES else "")
         # The examples take paths, which are relative to where the user stands.
-        directory = None if task in ("demo", "generate", "finetune") else ROOT
+        directory = None if task in EXAMPLES else ROOT
         if task in ("generate", "finetune"):
             paths = str(ROOT), os.environ.get("PYTHONPATH")
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
