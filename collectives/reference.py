@@ -318,9 +318,10 @@ def _narrow_total(group: _Array, wire: _Wire, sent_on: bool = True, mean: bool =
     across = _as_int8 if wire == "int8" else _as_bfloat16
     single = np.complex64 if group.dtype.kind == "c" else np.float32
     with np.errstate(all="ignore"):
-        total = _total(np.stack([across(_parts(term.astype(single))) for term in group]))
+        terms = np.stack([across(_parts(term.astype(single))) for term in group])
+        total = _total(terms / 2 if mean else terms)
         total = across(total) if sent_on else total
-        total = 0 + _flush(total * (1 / np.float32(len(group)))) if mean else total
+        total = 0 + _flush(total * (2 / np.float32(len(group)))) if mean else total
         return total.view(single).reshape(group.shape[1:]).astype(group.dtype)
 
 

@@ -45,7 +45,10 @@ def _sum(op: Collective, xs: list[Array]) -> list[Array]:
     exchange = among.to("all_to_all", split_dim=0, concat_dim=0)
 
     def add(terms: Array) -> Array:
-        return _ordered.total(decode(terms))
+        # Rounding may lift a sum just beyond the range of f32, so a mean adds halves.
+        return _ordered.total(
+            decode(terms) * 0.5 if op.traits.reduction == "mean" else decode(terms)
+        )
 
     def for_each_rank(terms: Array) -> Array:
         totals = jnp.stack([add(terms[np.array(group)]) for group in op.rank_groups])
@@ -81,7 +84,7 @@ def _result(op: Collective, total: Array, x: Array) -> Array:
         return by_rank[0] if op.equal_groups else jnp.asarray(by_rank)[rank(op)]
 
     if op.traits.reduction == "mean":
-        total = _ordered.add([total * own(1 / sizes.astype(np.float32))])
+        total = _ordered.add([total * own(2 / sizes.astype(np.float32))])
     shape = op.result_shape(x.shape)
     if _dtypes.is_complex(x.dtype):
         parts = total.ravel()[: 2 * math.prod(shape)].reshape(*shape, 2)

@@ -219,3 +219,11 @@ def test_under_vmap_an_operand_may_be_split_over_an_explicit_axis():
         y = jax.jit(jax.vmap(lambda x: collectives.psum(x, "i"), axis_name="i"))(split)
         assert_same_bits(y, reference.psum(x))
     assert y.sharding.is_equivalent_to(split.sharding, 2)
+
+
+@pytest.mark.parametrize("wire", ["bfloat16", "int8"])
+def test_a_mean_is_finite_where_the_exact_one_is(wire):
+    x = np.full((4, 2**14), 8.5e37, np.float32)  # Rounded up, their sum is beyond f32.
+    with collectives.options(wire=wire):
+        y = jax.vmap(lambda x: collectives.pmean(x, "i"), axis_name="i")(x)
+    np.testing.assert_allclose(y, x, rtol=0.01)
