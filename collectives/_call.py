@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from collectives import _dtypes, _hooks, _primitives, _retype, _validate
 from collectives._description import Collective, Needs
@@ -34,7 +34,26 @@ def uneven_call(
     op = _validate.describe(kind, axis_name)
     op = op.replace(tiled=True, invariant=invariant, disjoint=disjoint)
     needs = Needs(cut=cut[1], joined=joined[1])
-    return call(op.replace(split_dim=cut[0], concat_dim=joined[0], needs=needs), x)
+    op = op.replace(split_dim=cut[0], concat_dim=joined[0], needs=needs)
+    return _sum_of_bits(op, x) if disjoint and jnp.issubdtype(x.dtype, jnp.inexact) else call(op, x)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _sum_of_bits(op: Collective, x: Array) -> Array:
+    """A sum in which all terms but one are zero. Adding floats would turn -0.0 into 0.0."""
+
+    def add(bits: Array) -> Array:
+        if bits.itemsize != 2:
+            return call(op, bits)
+        # NCCL has no 16-bit integers, and XLA would send twice the bytes for them.
+        return lax.bitcast_convert_type(
+            call(op, lax.bitcast_convert_type(bits, np.uint8)), bits.dtype
+        )
+
+    return _dtypes.as_bits(add, x)
+
+
+_sum_of_bits.defjvp(lambda op, xs, tangents: (_sum_of_bits(op, *xs), call(op, *tangents)))
 
 
 def operands(op: Collective, x: Any) -> tuple[list[Any], Any]:

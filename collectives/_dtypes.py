@@ -10,6 +10,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from collectives import _compat
+
 Move = Callable[[Array], Array]
 
 
@@ -46,6 +48,23 @@ def orders_as_integers(dtype: Any) -> bool:
     return bool(np.isnan(largest.view(dtype)))
 
 
+# Every value that stands in for padding is derived from the dtype here.
+
+
+def _holds(dtype: Any, value: float) -> bool:
+    with np.errstate(all="ignore"):
+        return np.array_equal(np.array(value).astype(dtype).astype(float), value, equal_nan=True)
+
+
+def has_zero(dtype: Any) -> bool:
+    """Whether padding in this dtype can add nothing to a sum. A dtype of exponents has no zero."""
+    return not is_float(dtype) or _holds(dtype, 0.0)
+
+
+def has_nan(dtype: Any) -> bool:
+    return is_complex(dtype) or (is_float(dtype) and _holds(dtype, np.nan))
+
+
 def limit(dtype: Any, *, highest: bool) -> Any:
     """The value that no other of this dtype exceeds, or falls below."""
     if dtype == np.bool_:
@@ -53,11 +72,38 @@ def limit(dtype: Any, *, highest: bool) -> Any:
     if jnp.issubdtype(dtype, jnp.integer):
         return np.array(jnp.iinfo(dtype).max if highest else jnp.iinfo(dtype).min, dtype)
     infinity = np.inf if highest else -np.inf
-    if jnp.issubdtype(dtype, jnp.complexfloating):
+    if is_complex(dtype):
         return complex(infinity, infinity)
-    if np.isinf(np.array(infinity, dtype)):
+    if _holds(dtype, infinity):
         return infinity
     return jnp.finfo(dtype).max if highest else jnp.finfo(dtype).min
+
+
+def sorts_last(dtype: Any) -> Any:
+    """The value after which `lax.sort` puts no other."""
+    if is_complex(dtype):
+        return complex(np.nan, np.nan)
+    return np.nan if has_nan(dtype) else limit(dtype, highest=True)
+
+
+def with_zero(x: Array) -> Array:
+    """`x`, in a wider dtype if its own has no zero to mask a sum with."""
+    return x if has_zero(x.dtype) else x.astype(accumulator(x.dtype))
+
+
+def comparable(x: Array) -> Array:
+    """`x`, in a wider dtype if it is a float of a byte, or anything smaller.
+
+    XLA sorts floats by their bits, and several of those have no NaN, or one that is not last.
+    """
+    is_small = is_sub_byte(x.dtype) or (is_float(x.dtype) and x.dtype.itemsize == 1)
+    return x.astype(accumulator(x.dtype)) if is_small else x
+
+
+def overflows_early(dtype: Any) -> bool:
+    """Whether a part of a sum may overflow this float where the total does not, as it would not in
+    f32. That is so of f16 and of every smaller float, and not of bf16, which has f32's range."""
+    return is_narrow_float(dtype) and dtype != jnp.bfloat16
 
 
 def accumulator(dtype: Any) -> Any:
@@ -135,3 +181,4 @@ ad.primitive_transposes[_relabel_p] = lambda ct, x, *, dtype: [
 ]
 batching.defvectorized(_relabel_p)
 mlir.register_lowering(_relabel_p, mlir.lower_fun(_relabel, multiple_results=False))
+_compat.SAFE_ON_ANY_SPLIT.ours.add(_relabel_p)

@@ -6,7 +6,20 @@ benchmarks share `_cli`'s flags and timing, which the core must not load.
 
 from collectives import _compat as compat
 from collectives._call import uneven_call
-from collectives._dtypes import accumulator, inexact, is_float, is_key, limit
+from collectives._dtypes import (
+    accumulator,
+    comparable,
+    has_nan,
+    has_zero,
+    inexact,
+    is_float,
+    is_key,
+    is_sub_byte,
+    limit,
+    overflows_early,
+    sorts_last,
+    with_zero,
+)
 from collectives._hooks import (
     as_called,
     before_abort,
@@ -15,9 +28,12 @@ from collectives._hooks import (
     in_place_rules,
 )
 from collectives._jaxprs import axes_sent_over, equations
+from collectives._linear_map import linear_map
 from collectives._options import Options
 from collectives._options import current as current_options
 from collectives._retype import cast as retype
+from collectives._rewriting import Rewriting, traced_in_place_of
+from collectives._typed_vmap import traced_with_types
 from collectives._validate import integer
 
 __all__ = [  # noqa: RUF022
@@ -29,16 +45,30 @@ __all__ = [  # noqa: RUF022
     "axes_sent_over",
     "equations",
     "retype",
+    # For `shard.vmap`, which means what `shard_map` does.
+    "traced_with_types",
+    # A linear function with a transpose of its own.
+    "linear_map",
+    # For passes over a jaxpr.
+    "Rewriting",
+    "traced_in_place_of",
     # The options of a call, for a derivative that is traced after their block has ended.
     "Options",
     "current_options",
     # So that both packages compute in the same dtypes, and refuse in the same words.
     "accumulator",
+    "comparable",
+    "has_nan",
+    "has_zero",
     "inexact",
     "integer",
     "is_float",
     "is_key",
+    "is_sub_byte",
     "limit",
+    "overflows_early",
+    "sorts_last",
+    "with_zero",
     # The hooks.
     "as_called",
     "before_abort",

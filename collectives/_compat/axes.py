@@ -1,12 +1,13 @@
 """Named axes, and what a value's type says about them."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
 from jax.interpreters import mlir
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from collectives._compat.imports import config, core
 
@@ -99,3 +100,29 @@ def lower_untyped(f: Callable[..., Any], ctx: Any, *args: Any) -> Any:
 def axis_effects(axes: Iterable[Hashable]) -> set[Any]:
     """The effects by which JAX knows that a jaxpr uses these axis names."""
     return {core.NamedAxisEffect(axis) for axis in axes}
+
+
+@contextlib.contextmanager
+def as_in_shard_map(mesh: AbstractMesh) -> Iterator[None]:
+    """Trace as a `shard_map` over all the axes of this manual mesh does, under `check_vma`."""
+    with (
+        jax.sharding.use_abstract_mesh(AbstractMesh((), ())),  # One mesh cannot follow another.
+        jax.sharding.use_abstract_mesh(mesh),
+        core.extend_axis_env_nd(
+            [(a, n) for a, n in mesh.shape.items() if bound_axes().get(a) != n]
+        ),
+        config._check_vma(True),
+    ):
+        yield
+
+
+def type_in_shard_map(x: Any, mesh: AbstractMesh, varying: Iterable[Hashable]) -> Any:
+    """The type of `x`, as a value that varies over these axes of a manual mesh."""
+    mat = core.ManualAxisType(varying=frozenset(varying) - axes_left_out_of_types())
+    return jax.typeof(x).update(sharding=NamedSharding(mesh, PartitionSpec()), manual_axis_type=mat)
+
+
+def without_mesh(aval: Any) -> Any:
+    """A type that names no mesh, and so does not vary."""
+    sharding = NamedSharding(AbstractMesh((), ()), PartitionSpec())
+    return aval.update(sharding=sharding, manual_axis_type=core.ManualAxisType())

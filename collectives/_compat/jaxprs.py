@@ -10,7 +10,16 @@ from jax.extend.core import Jaxpr
 
 from collectives._compat.callbacks import InOrder
 from collectives._compat.imports import config, core, private
-from collectives._compat.primitives import REMAT
+from collectives._compat.primitives import (
+    CALLS,
+    COND,
+    LINEAR_SOLVE,
+    OPAQUE,
+    REMAT,
+    SCAN,
+    SHARD_MAP,
+    WHILE,
+)
 
 
 def open_jaxpr(jaxpr: Any) -> Any:
@@ -21,6 +30,19 @@ def open_jaxpr(jaxpr: Any) -> Any:
 def is_jaxpr(x: Any) -> bool:
     """Whether `x` is a `Jaxpr` or a `ClosedJaxpr`."""
     return isinstance(x, Jaxpr) or isinstance(getattr(x, "jaxpr", None), Jaxpr)
+
+
+def runs_its_jaxprs(eqn: Any) -> bool:
+    """Whether an equation is a call, a loop or a branch, whose jaxprs see whole arrays.
+
+    Those of a `shard_map` or a kernel see a device's part, and that of a reduction sees scalars.
+    """
+    if any(eqn.primitive in kind for kind in (CALLS, SCAN, WHILE, COND, LINEAR_SOLVE)):
+        return True
+    held = [open_jaxpr(value) for value in eqn.params.values() if is_jaxpr(value)]
+    if len(held) != 1 or eqn.primitive in SHARD_MAP or eqn.primitive in OPAQUE:
+        return False
+    return [v.aval for v in held[0].invars] == [v.aval for v in eqn.invars]
 
 
 def consts_of(eqn: Any, body: Any) -> Sequence[Any]:

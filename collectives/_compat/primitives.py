@@ -1,6 +1,7 @@
 """JAX's primitives that we recognise."""
 
 import functools
+from typing import Any
 
 import jax
 from jax.extend.core import Primitive
@@ -81,6 +82,18 @@ ELEMENTWISE = JaxPrimitives(
 )
 RANDOM_BITS = JaxPrimitives("random.prng:random_bits_p")
 REMAT = JaxPrimitives("ad_checkpoint:remat_p")
+#: These hold their values in the partitioner's place, say themselves how they are split, or treat
+#: each element alone. A name that stops matching costs a gather, and never a wrong result.
+_SAFE_ON_ANY_SPLIT = """
+    broadcast_to create_linear custom_lin dce_sink device_put empty empty2 from_edtype igamma
+    igamma_grad_a igammac inspect_sharding iota_2x32_shape layout_constraint pallas_call philox2x32
+    philox4x32 pin random_bits random_clone random_fold_in random_gamma random_gamma_grad
+    random_seed random_split random_unwrap random_wrap raw_bits regularized_incomplete_beta relayout
+    threefry2x32 threefry4x32 tie to_edtype unpin with_memory_space_constraint xla_metadata_value
+"""
+#: Those of our own that are safe in the same way.
+SAFE_ON_ANY_SPLIT = JaxPrimitives()
+RAGGED_DOT = JaxPrimitives("lax.lax:ragged_dot_general_p")
 #: These move or choose elements, and so neither round nor sum.
 EXACT = JaxPrimitives(
     *(f"jax.lax:{name}_p" for name in _EXACT.split()), "ad_util:stop_gradient_p", "core:pvary_p"
@@ -100,6 +113,13 @@ IN_PLACE = JaxPrimitives(
     "lax.lax:convert_element_type_p",
     "ad_util:stop_gradient_p",
     "ad_checkpoint:name_p",
+)
+#: These change only a value's type.
+TYPE_CASTS = JaxPrimitives(
+    "core:pvary_p",
+    "core:reduced_vary_cast_p",
+    "lax.parallel:preduced_p",
+    "lax.parallel:vary_unreduced_cast_p",
 )
 #: These name an axis, and send nothing.
 SILENT = JaxPrimitives(
@@ -124,3 +144,20 @@ LAX_COLLECTIVES = {
 
 def lax_primitive(name: str) -> Primitive:
     return private("core:pvary_p" if name == "pvary" else f"lax.parallel:{name}_p")
+
+
+def is_safe_on_any_split(primitive: Primitive) -> bool:
+    """Whether XLA's partitioner has nothing to work out for this primitive."""
+    kinds = SAFE_ON_ANY_SPLIT, SHARD_MAP, SHARDING_CONSTRAINT, RESHARD, OPAQUE
+    if any(primitive in kind for kind in kinds) or primitive.name in _SAFE_ON_ANY_SPLIT.split():
+        return True
+    # One that lowers to a `custom_partitioning`, as cuDNN's attention does, must register here.
+    return primitive in private("dispatch:prim_requires_devices_during_lowering")
+
+
+def untyped_form(eqn: Any) -> tuple[Primitive, dict[str, Any]]:
+    """The primitive and the parameters that do the same as an equation, with no varying types."""
+    for name in ("psum", "all_gather"):
+        if eqn.primitive is lax_primitive(f"{name}_invariant"):
+            return lax_primitive(name), eqn.params | {"axis_index_groups": None}
+    return eqn.primitive, eqn.params

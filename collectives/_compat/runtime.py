@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
@@ -12,7 +13,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
-from collectives._compat.imports import PrivateModule, core, private, when_imported
+from collectives._compat.imports import PrivateModule, config, core, private, when_imported
 
 _xla_bridge, _mesh = PrivateModule("xla_bridge"), PrivateModule("mesh")
 
@@ -139,6 +140,27 @@ def enclosing_lax_collective() -> dict[str, Any] | None:
     while frame.f_back.f_globals.get("__name__") == "jax._src.lax.parallel":
         frame = frame.f_back
     return {"name": frame.f_code.co_name, **frame.f_locals}
+
+
+def whole_tracebacks() -> Any:
+    """A context in which JAX leaves its frames in a traceback. An enclosing `jit` drops them."""
+    return config.traceback_filtering("off")
+
+
+def is_raised_by_jax(error: BaseException) -> bool:
+    """Whether JAX's own code raised an error, under `whole_tracebacks`."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_globals.get("__name__", "").partition(".")[0] in ("jax", "jaxlib")
+
+
+def program_being_lowered() -> Any:
+    """The jaxpr of the outermost program, for a lowering rule that must know what follows it.
+
+    JAX gives a rule its own equation alone, so this reads the stack.
+    """
+    lowers = private("interpreters.mlir:jaxpr_subcomp").__code__
+    frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is lowers]
+    return frames[-1].f_locals["jaxpr"]
 
 
 def hide_from_source_lines(module_file: str) -> None:

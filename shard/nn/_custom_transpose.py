@@ -11,6 +11,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from collectives._extend import compat
+
 
 def transposed_by(
     backward: Callable[[Any, Array], Sequence[Array]],
@@ -60,3 +62,4 @@ ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.fancy_primitive_batchers[_primitive] = _batch
 mlir.register_lowering(_primitive, lambda ctx, result, *_, **__: [result])
+compat.SAFE_ON_ANY_SPLIT.ours.add(_primitive)

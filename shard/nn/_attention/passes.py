@@ -12,11 +12,10 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 import collectives
-from collectives._extend import Options, accumulator, compat, current_options
+from collectives._extend import Options, accumulator, compat, current_options, linear_map
 from shard._layout.division import Axes
 from shard.nn._attention import formulas, tiles
 from shard.nn._attention.formulas import Operands, Sums
-from shard.nn._attention.linear_map import linear_map
 from shard.nn._attention.tiles import Spans, Tiling
 from shard.nn._attention.varying import varying_alike
 

@@ -211,3 +211,4 @@ _launch_p.def_abstract_eval(_result_types)
 batching.fancy_primitive_batchers[_launch_p] = _batch
 mlir.register_lowering(_launch_p, functools.partial(_lower, False))
 mlir.register_lowering(_launch_p, functools.partial(_lower, True), platform="gpu")
+compat.SAFE_ON_ANY_SPLIT.ours.add(_launch_p)

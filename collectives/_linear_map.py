@@ -1,7 +1,7 @@
 """A linear function whose transpose is written by hand.
 
-`transposed_by` leaves the function in view of partial evaluation, which would make a
-loop save what each trip computes. This primitive holds it whole, so only its operands are saved.
+The primitive holds the function whole. So the function need not look linear to JAX, and partial
+evaluation saves only its operands, and not what each trip of a loop in it computes.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from collectives._extend import compat
+from collectives import _compat
 
 #: Takes the residuals and a pytree, and gives a pytree that is linear in the latter.
 Linear = Callable[[Any, Any], Any]
@@ -60,7 +60,7 @@ def _transpose(cotangents: Any, *xs: Any, jaxpr: Any, backward: Any, count: int)
 
 
 def _batch(axis: Any, xs: Any, dims: Any, *, jaxpr: Any, backward: Any, count: int) -> Any:
-    if all(dim is None for dim in dims) and not compat.axis_effects([axis.name]) & jaxpr.effects:
+    if all(dim is None for dim in dims) and not _compat.axis_effects([axis.name]) & jaxpr.effects:
         results = _primitive.bind(*xs, jaxpr=jaxpr, backward=backward, count=count)
         return results, [None] * len(results)
 
@@ -85,4 +85,4 @@ ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.fancy_primitive_batchers[_primitive] = _batch
 mlir.register_lowering(_primitive, mlir.lower_fun(_run))
-compat.CALLS.ours.add(_primitive)  # So that the NCCL plan and the global view look inside.
+_compat.CALLS.ours.add(_primitive)  # So that the NCCL plan and the global view look inside.

@@ -1,0 +1,102 @@
+"""Run a function under `vmap` so that it means what it does under `shard_map`.
+
+The two differ in their types. Under `shard_map`, JAX knows which values vary over the ranks, and so
+sums the gradient of one that does not. So the function is traced with those types, which writes
+each such sum into its jaxpr. The types are then erased, and `vmap` runs what is left.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+
+from collectives import _compat, _options
+from collectives._description import Collective
+from collectives._rewriting import later
+
+
+def traced_with_types(
+    f: Callable[..., Any],
+    sizes: Mapping[Any, int],
+    xs: Sequence[Any],
+    varying: Sequence[Iterable[Hashable]],
+) -> Callable[..., Any]:
+    """`f`, for arrays like `xs` that vary over these axes, under a `vmap` for each of `sizes`."""
+    mesh = AbstractMesh((*sizes.values(),), (*sizes,), (AxisType.Manual,) * len(sizes))
+    with _compat.as_in_shard_map(mesh), _options.options(transport="xla"):
+        types = [_compat.type_in_shard_map(x, mesh, a) for x, a in zip(xs, varying, strict=True)]
+        closed, shapes = jax.make_jaxpr(f, return_shape=True)(*types)
+    run = core.jaxpr_as_fun(_Erasure(mesh).jaxpr(closed))
+    return lambda *xs: jax.tree.unflatten(jax.tree.structure(shapes), run(*xs))
+
+
+class _Erasure:
+    def __init__(self, mesh: AbstractMesh) -> None:
+        self._mesh, self._outer_mesh = mesh, jax.sharding.get_abstract_mesh()
+        # Many equations may hold one jaxpr. They go on sharing it, so it is compiled only once.
+        self.jaxpr = functools.cache(self._jaxpr)
+        self._context = functools.cache(self._without_mesh)
+
+    def _jaxpr(self, jaxpr: Any) -> Any:
+        old, eqns = _compat.open_jaxpr(jaxpr), []
+        renamed: dict[Any, Any] = {}
+
+        def atom(x: Any) -> Any:
+            if isinstance(x, core.Literal):
+                return core.Literal(_constant(x.val), self._value(x.aval))
+            if x not in renamed:
+                renamed[x] = type(x)(self._value(x.aval))
+            return renamed[x]
+
+        for eqn in old.eqns:
+            xs = [*map(atom, eqn.invars)]
+            if eqn.primitive in _compat.TYPE_CASTS:
+                renamed.update(zip(eqn.outvars, xs, strict=True))
+                continue
+            primitive, params = _compat.untyped_form(eqn)
+            params = {name: self._parameter(name, value) for name, value in params.items()}
+            ys, context = [*map(atom, eqn.outvars)], self._context(eqn.ctx)
+            eqns.append(
+                eqn.replace(invars=xs, outvars=ys, primitive=primitive, params=params, ctx=context)
+            )
+        parts = ("constvars", "invars", "outvars")
+        new = old.replace(eqns=eqns, **{part: [*map(atom, getattr(old, part))] for part in parts})
+        return jaxpr.replace(jaxpr=new) if hasattr(jaxpr, "consts") else new
+
+    def _parameter(self, name: str, value: Any) -> Any:
+        if name in _compat.RULES_THAT_GIVE_A_JAXPR:
+            return later(value, self._rule)
+        return self._value(value)
+
+    def _rule(self, rule: Any, args: Any) -> Any:
+        with _compat.as_in_shard_map(self._mesh):
+            jaxpr, *rest = rule.call_wrapped(*args)
+        return self.jaxpr(jaxpr), *rest
+
+    def _value(self, value: Any) -> Any:
+        if _compat.is_jaxpr(value):
+            return self.jaxpr(value)
+        if isinstance(value, jax.core.ShapedArray):
+            return _compat.without_mesh(value)
+        if isinstance(value, NamedSharding):
+            return None
+        if isinstance(value, Collective):
+            return value.replace(typed=frozenset())
+        if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
+            return getattr(value, "_make", tuple)(map(self._value, value))
+        return value
+
+    def _without_mesh(self, context: Any) -> Any:
+        """An equation's settings, with the mesh of the caller in place of ours."""
+        use = jax.sharding.use_abstract_mesh
+        with context.manager, use(AbstractMesh((), ())), use(self._outer_mesh):
+            return type(context)()
+
+
+def _constant(x: Any) -> Any:
+    """A constant that JAX has folded keeps the type that it had, with its mesh."""
+    return x if jax.typeof(x).sharding.mesh.empty else np.asarray(x)
