@@ -148,6 +148,11 @@ def _percent(share: float) -> str:
 
 def read_box(a: Array, box: Box) -> np.ndarray:
     """Copy a part of `a` to the host, from the devices that hold it."""
+    if isinstance(a.padded, jax.ShapeDtypeStruct):
+        raise TypeError(
+            f"{a!r} was made from a ShapeDtypeStruct, so it has no values.\n"
+            "Pass it to lower, eval_shape or checkpoint.restore, or put a real array."
+        )
     result, boxes = np.empty([len(r) for r in box], a.dtype), a._layout.boxes()
     pieces = {boxes[shard.device]: shard.data for shard in a.padded.addressable_shards}
     copied = 0

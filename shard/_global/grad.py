@@ -13,6 +13,7 @@ from shard._global import static
 from shard._global.jit import global_view
 from shard._global.placed import Whole, is_placed
 from shard._global.program import Program
+from shard._global.shared_variables import refuse_shared
 from shard._layout.arguments import Signature
 from shard._layout.layout import Layout, lay_out
 
@@ -85,7 +86,9 @@ class _Differentiated:
         self._has_aux, self._with_value = has_aux, with_value
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = jax.tree.map(_wrap, (args, kwargs))
+        given = args, kwargs
+        refuse_shared("shard.grad", "(args, kwargs)", given, jax.tree.leaves(given))
+        args, kwargs = jax.tree.map(_wrap, given)
         value, gradient = self._program(*args, **kwargs)
         if self._with_value:
             return value, gradient

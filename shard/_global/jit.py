@@ -8,15 +8,18 @@ import jax
 from jax.extend import core
 
 from shard._global import explicit, memory, result_layouts, static, true_trace
-from shard._global.placed import Whole, is_placed, layouts_in
+from shard._global.placed import Whole, current_call, is_placed, layouts_in
 from shard._global.program import Program
-from shard._global.steering import steer
+from shard._global.shared_variables import refuse_shared
+from shard._global.steering import restrict, steer
 from shard._global.walk.infer import Inference
 from shard._layout import arguments
 from shard._layout.arguments import Signature
 from shard._layout.layout import AnyMesh, Layout
 
 _CALLER = "shard.jit"
+#: Whether an enclosing global view will steer this one, once it has been differentiated.
+_is_within_another = jax.make_user_context(False)
 
 
 @overload
@@ -149,6 +152,7 @@ def jit(
         )
         given = dict(zip(positions, dynamic, strict=True))
         results = static.call(f, [given.get(at, arg) for at, arg in enumerate(args)], kwargs)
+        refuse_shared(_CALLER, "result", results, jax.tree.leaves(results))
         return _each(_with_reduction, "out_shardings", out_shardings, results)
 
     def body(*args: Any, **kwargs: Any) -> Any:
@@ -162,14 +166,20 @@ def global_view(
     f: Callable[..., Any], placed: Any, mesh: AnyMesh | None, out_shardings: Any, rule_tree: Any
 ) -> Any:
     """Call `f` on the true values of `placed = (args, kwargs)`, and give its results layouts."""
-    traced, shapes = true_trace.trace(f, placed)
-    results = jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(steer(traced))())
-    leaves, tree = jax.tree.flatten_with_path(results, is_placed)
-
+    with _is_within_another(True):
+        traced, shapes = true_trace.trace(f, placed)
     given, known = layouts_in(placed), result_layouts.Arguments(placed)
     inference = Inference(mesh or (given[0].mesh if given else None), on_storage=True)
+    walk, (_, is_outermost) = inference.walk(traced), current_call.value
+    steered = traced
+    if not _is_within_another.value:
+        # Under an outer trace, an argument with no layout may be split in any way.
+        steered = steer(restrict(traced, walk if is_outermost else None))
+    results = jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(steered)())
+    leaves, tree = jax.tree.flatten_with_path(results, is_placed)
+
     signatures: list[Signature] = []
-    for (path, x), lie in zip(leaves, inference.walk(traced).results, strict=True):
+    for (path, x), lie in zip(leaves, walk.results, strict=True):
         shape = x.layout.shape if is_placed(x) else jax.typeof(x).shape
         layout = x.layout if is_placed(x) else known.layout_of(path, shape, lie, inference.mesh)
         signatures.append(layout or shape)

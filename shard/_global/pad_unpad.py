@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from collectives._extend import in_place_rules
+from collectives._extend import compat, in_place_rules
 from shard._global import memory
 from shard._layout import masks
 from shard._layout.layout import Layout
@@ -65,3 +65,4 @@ unpad_p = _define("shard_unpad", _unpad, lambda layout: layout.shape)
 pad_p = _define("shard_pad", _pad, lambda layout: layout.padded_shape)
 ad.deflinear2(unpad_p, lambda cotangent, _, *, layout: [pad(cotangent, layout)])
 ad.deflinear2(pad_p, lambda cotangent, _, *, layout: [unpad(cotangent, layout)])
+compat.SAFE_ON_ANY_SPLIT.ours.update((pad_p, unpad_p))

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from shard._global import explicit, memory
+from shard._global import explicit, memory, uneven_results
 from shard._global.pad_unpad import pad, unpad
 from shard._layout import gaps
 from shard._layout.division import is_within_call, within_call
@@ -72,7 +72,9 @@ def to_stored(x: Any) -> Any:
 
 def convert(x: Stored, layout: Layout) -> Stored:
     """The same array in another layout on the same devices."""
-    if x.layout.is_default and layout.is_default:  # XLA does this by a single collective.
+    # XLA would gather a dimension that leaves half of its ranks empty by a sum, and lose -0.0.
+    is_short = any(d and 2 * d.size <= d.partition.count for d in x.layout.divisions)
+    if x.layout.is_default and layout.is_default and not is_short:  # This takes one collective.
         return to_stored(Whole(to_whole(x), layout))
     return Stored(layout.constrain(gaps.move(x.data, x.layout, layout)), layout)
 
@@ -88,7 +90,10 @@ def trace_on_auto_axes(
         if stored:
             return to_stored(x)
         kind = x.memory_kind if type(x) is Whole else None
-        return for_plain_jit(Whole(memory.to(kind, to_whole(x)), x.layout))
+        whole = memory.to(kind, to_whole(x))
+        if mesh is not None and not within_another:
+            whole = uneven_results.mark(whole, x.layout, mesh)
+        return for_plain_jit(Whole(whole, x.layout))
 
     def for_plain_jit(x: Any) -> Any:
         """Replicate each dimension whose length has only some factor in common with its ranks.

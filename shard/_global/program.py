@@ -14,7 +14,8 @@ from shard._global.array import Array
 from shard._global.flat_arguments import Flat
 from shard._global.placed import Whole, layouts_in, trace_on_auto_axes
 from shard._global.put import signature, store
-from shard._global.steering import without_aborting_reshards
+from shard._global.shared_variables import refuse_shared
+from shard._global.steering import Gather, recording_gathers, without_aborting_reshards
 from shard._global.walk.emit import along_layouts
 from shard._layout.arguments import Signature
 from shard._layout.division import is_within_call
@@ -98,7 +99,7 @@ class Program:
             args, kwargs = self._mark(args, kwargs)
         if not compat.is_tracing():
             return self._run(self._outermost, args, kwargs)
-        leaves, tree = jax.tree.flatten((args, kwargs))
+        leaves, tree = _flatten(args, kwargs)
         layouts = self._layouts(tree, tuple(map(signature, leaves)), self._mesh())
         args, kwargs = jax.tree.unflatten(tree, map(_traced, leaves, layouts))
         return (self._inner if is_within_call() else self._nested)(*args, **kwargs)
@@ -172,6 +173,30 @@ class Program:
 
         return traced.out_info.rebuild(describe)
 
+    def gathers(self, /, *args: Any, **kwargs: Any) -> list[Gather]:
+        """List the operands that a call gathers so as to give the answer of one device.
+
+        An operation runs split along a dimension only where that is known to be right. This traces
+        the call, and runs nothing. `collectives.nccl.plan` lists all that a call sends.
+
+        Args:
+            args: The positional arguments, or `jax.ShapeDtypeStruct`s of their true shapes.
+            kwargs: The keyword arguments.
+
+        Returns:
+            A record for each, which prints as a sentence. It has the `operation`, the `operand`'s
+            type, its `dimension`, the mesh `axes`, the `reason` and your `source` line.
+
+        Examples:
+            >>> rows = jax.NamedSharding(jax.make_mesh((2,), ("i",)), jax.P("i"))
+            >>> (found,) = shard.jit(jnp.cumsum).gathers(shard.put(np.arange(5), rows))
+            >>> found.operation, found.operand, found.dimension, found.axes
+            ('cumsum', 'int32[5]', 0, ('i',))
+        """
+        with recording_gathers() as found:
+            self.eval_shape(*args, **kwargs)
+        return [*dict.fromkeys(found)]
+
     def clear_cache(self) -> None:
         """Forget what has been traced and compiled, so that the next call traces again.
 
@@ -187,7 +212,7 @@ class Program:
 
     def _without_values(self, args: Any, kwargs: Any) -> Any:
         """What `_admit` would give, with a `ShapeDtypeStruct` for each leaf that has a layout."""
-        leaves, tree = jax.tree.flatten((args, kwargs))
+        leaves, tree = _flatten(args, kwargs)
         layouts, pack = self._cached_layouts(tree, tuple(map(signature, leaves)), self._mesh())
         pairs = zip(leaves, layouts, strict=True)
         return pack([abstract.of_storage(x, layout) if layout else x for x, layout in pairs])
@@ -204,7 +229,7 @@ class Program:
         return self._outermost, self._without_values(*marked)[0]
 
     def _admit(self, args: Any, kwargs: Any) -> Any:
-        leaves, tree = jax.tree.flatten((args, kwargs))
+        leaves, tree = _flatten(args, kwargs)
         signatures = [x._layout if type(x) is Array else signature(x) for x in leaves]
         layouts, pack = self._cached_layouts(tree, tuple(signatures), self._mesh())
         data = [
@@ -241,6 +266,12 @@ class _Stage:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(self._stage, args, kwargs)
+
+
+def _flatten(args: Any, kwargs: Any) -> tuple[list[Any], Any]:
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    refuse_shared("shard", "(args, kwargs)", (args, kwargs), leaves)
+    return leaves, tree
 
 
 def _check_one_mesh(meshes: Sequence[AnyMesh | None]) -> None:

@@ -13,6 +13,7 @@ from collectives._extend import compat, is_key
 from shard._global import abstract, explicit, file_slice, memory, replicas
 from shard._global.array import Array, read_box
 from shard._global.placed import Stored, Whole, convert, to_stored, trace_on_auto_axes
+from shard._global.shared_variables import refuse_shared
 from shard._layout import arguments, masks
 from shard._layout.arguments import Signature
 from shard._layout.division import is_within_call
@@ -154,6 +155,7 @@ def weaken(x: jax.Array) -> jax.Array:
 
 def _place_all(caller: str, x: PyTree, sharding: Any, rule_tree: Any, fill: Any) -> PyTree:
     leaves, tree = jax.tree.flatten(x)
+    refuse_shared(caller, "x", x, leaves)
     leaves = [*map(file_slice.as_array, leaves)]
     shardings = arguments.spread(caller, "sharding", sharding, x)
     targets = [arguments.mesh_and_spec(caller, "sharding", s) for s in shardings]

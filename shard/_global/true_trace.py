@@ -32,7 +32,8 @@ _USE_OURS = (
 def trace(f: Callable[..., Any], placed: Any) -> Traced:
     """Trace `f` on `placed = (args, kwargs)`. Its results are on Auto axes."""
     try:
-        return _Tracing(f, placed).on_either_axes()
+        with compat.whole_tracebacks():
+            return _Tracing(f, placed).on_either_axes()
     except (TypeError, ValueError):
         if not _is_offloaded(placed):
             raise
@@ -75,7 +76,7 @@ class _Tracing:
                 errors[typed] = error
             else:
                 return (self._settled(traced) if typed else traced), shapes
-        if not re.search(r"\b(Auto|Explicit|[Mm]esh)\b", str(errors[False])):
+        if not _jax_says(errors[False], r"\b(Auto|Explicit|[Mm]esh)\b"):
             raise errors[False]  # This fault has nothing to do with types.
         if _is_about_a_length(errors[True]) or (self._uneven and _is_about_axes(errors[True])):
             raise self._cannot_describe(errors[True]) from errors[True]
@@ -164,11 +165,18 @@ def _is_uneven(division: Division, mesh: AnyMesh) -> bool:
 
 
 def _is_about_a_length(error: Exception) -> bool:
-    return bool(re.search("evenly divi|should be divisible|not divisible", str(error)))
+    return _jax_says(error, "evenly divi|should be divisible|not divisible")
 
 
 def _is_about_axes(error: Exception) -> bool:
-    return bool(re.search("[Ss]harding|[Ss]pecs?\\b", f"{type(error).__name__} {error}"))
+    return _jax_says(error, "[Ss]harding|[Ss]pecs?\\b")
+
+
+def _jax_says(error: Exception, pattern: str) -> bool:
+    """Only JAX's own errors are read. Those of the user's code reach them as they are."""
+    return compat.is_raised_by_jax(error) and bool(
+        re.search(pattern, f"{type(error).__name__} {error}")
+    )
 
 
 def _typed_maps(jaxpr: Any) -> Iterator[Any]:

@@ -8,6 +8,7 @@ import jax
 
 from collectives._extend import compat
 from shard._global.processes import Team
+from shard._global.shared_variables import refuse_shared
 from shard.checkpoint import (
     _background,
     _for_orbax,
@@ -65,6 +66,7 @@ def restore(
             raise TypeError(f"{CALLER}: called under a trace.\nCall it outside jit, grad and vmap.")
         folder = _find(CALLER, directory, step)
         flat = jax.tree.leaves_with_path(like)
+        refuse_shared(CALLER, "like", like, [x for _, x in flat])
         saved, address = stack.enter_context(_opened(folder, flat))
         readers.extend(_match(folder, flat, saved, address, partial))
         return folder.name

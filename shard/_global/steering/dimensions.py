@@ -27,21 +27,15 @@ class Dimension:
     start: int | None = None
     #: The dtype of the indices of a gather or scatter, if they run along this dimension.
     index_dtype: Any = None
-    #: Whether the operation is a reduction, a running one or an FFT along this dimension.
+    #: Whether the operation is an FFT along this dimension.
     is_mixed: bool = False
-    #: Whether the operation is an `and` or an `or` of booleans.
-    is_any_or_all: bool = False
-    #: Whether this stands for the one row that a gather or scatter has in all, in a matrix or more.
+    #: Whether this stands for the one row that a gather or scatter has in all.
     is_only_row: bool = False
 
     @property
     def may_overrun(self) -> bool:
         """Whether the window may start too early or too late to fit, and so must be clamped."""
         return self.start is None or not 0 <= self.start <= self.length - self.reach
-
-    @property
-    def is_windowed(self) -> bool:
-        return max(self.reach, self.stride, self.dilation) > 1 or any(self.ends)
 
     @property
     def is_indexed(self) -> bool:
@@ -51,16 +45,10 @@ class Dimension:
     def is_cropped(self) -> bool:
         return min(self.ends) < 0
 
-    @property
-    def is_overpadded(self) -> bool:
-        """Whether a window fits in the padding at one end, so that the transpose is cropped."""
-        return max(self.ends) >= self.reach
-
 
 def dimensions(eqn: Any) -> list[Dimension]:
-    """Each dimension of an equation. For a convolution, each spatial one. For a gather or
-    scatter, each one of the rows that it reads or writes. For a reshape, the first of each
-    group."""
+    """Each dimension of an equation. For a gather or scatter, each one of the rows that it reads or
+    writes. For a reshape, the first of each group."""
     params, operands = eqn.params, [v.aval.shape for v in eqn.invars]
     lengths, results = operands[0], eqn.outvars[0].aval.shape
     fields: dict[str, Any] = {}
@@ -68,19 +56,9 @@ def dimensions(eqn: Any) -> list[Dimension]:
         fields = {"reach": operands[1], "start": _constants(eqn.invars[2:])}
     elif eqn.primitive is lax.dynamic_slice_p:
         fields = {"reach": results, "start": _constants(eqn.invars[1:])}
-    elif eqn.primitive in (lax.reduce_and_p, lax.reduce_or_p, lax.reduce_xor_p, lax.reduce_p):
-        reduced = params["dimensions" if eqn.primitive is lax.reduce_p else "axes"]
-        results = [1 if d in reduced else length for d, length in enumerate(lengths)]
-        logical = eqn.primitive in (lax.reduce_and_p, lax.reduce_or_p)
-        fields = {
-            "is_mixed": [d in reduced for d in range(len(lengths))],
-            "is_any_or_all": [logical and eqn.outvars[0].aval.dtype == bool] * len(lengths),
-        }
     elif eqn.primitive is lax.fft_p:
         first = len(lengths) - len(params["fft_lengths"])
         fields = {"is_mixed": [d >= first for d in range(len(lengths))]}
-    elif eqn.primitive in (lax.cumprod_p, lax.cummax_p, lax.cummin_p, lax.cumlogsumexp_p):
-        fields = {"is_mixed": [d == params["axis"] for d in range(len(lengths))]}
     elif eqn.primitive is lax.gather_p:
         lengths = results
         fields = _indexed(eqn, len(lengths), params["dimension_numbers"].offset_dims)
@@ -95,13 +73,6 @@ def dimensions(eqn: Any) -> list[Dimension]:
     elif eqn.primitive is lax.pad_p:
         config = params["padding_config"]
         fields = {"ends": [c[:2] for c in config], "dilation": [c[2] + 1 for c in config]}
-    elif eqn.primitive is lax.conv_general_dilated_p:
-        pairs = zip((*operands, results), params["dimension_numbers"], strict=True)
-        lengths, sizes, results = ([shape[d] for d in spec[2:]] for shape, spec in pairs)
-        fields = _window(params, sizes, params["rhs_dilation"], params["lhs_dilation"])
-    elif "window_dimensions" in params:
-        dilations = params.get("window_dilation"), params.get("base_dilation")
-        fields = _window(params, params["window_dimensions"], *dilations)
     return [
         Dimension(length, result, **{name: each[d] for name, each in fields.items() if each})
         for d, (length, result) in enumerate(zip(lengths, results, strict=True))
@@ -115,9 +86,9 @@ def is_gather_or_scatter(eqn: Any) -> bool:
 def _has_one_row(eqn: Any) -> bool:
     if not is_gather_or_scatter(eqn):
         return False
-    operand, indices = (v.aval for v in eqn.invars[:2])
+    indices = eqn.invars[1].aval
     is_batched = bool(eqn.params["dimension_numbers"].operand_batching_dims)
-    return operand.ndim > 1 and indices.size == indices.shape[-1] != 0 and not is_batched
+    return indices.size == indices.shape[-1] != 0 and not is_batched
 
 
 def regrouped(old: Any, new: Any) -> list[tuple[list[int], list[int]]]:
@@ -145,14 +116,4 @@ def _indexed(eqn: Any, ndim: int, window_dims: Any) -> dict[str, Any]:
     return {
         "index_dtype": [None if d in window_dims else indices.dtype for d in range(ndim)],
         "reach": [max(operand.shape, default=1)] * ndim,
-    }
-
-
-def _window(params: Any, sizes: Any, spacings: Any, dilations: Any) -> dict[str, Any]:
-    pairs = zip(sizes, spacings or [1] * len(sizes), strict=True)
-    return {
-        "reach": [(size - 1) * spacing + 1 for size, spacing in pairs],
-        "stride": params["window_strides"],
-        "ends": params["padding"],
-        "dilation": dilations,
     }

@@ -1,4 +1,7 @@
-"""The operations that XLA's partitioner gets wrong along a split dimension, and their remedies.
+"""The operations that XLA's partitioner gets wrong even so, and their remedies.
+
+`restrict` leaves these split: they are proven with their remedy, or go wrong along a dimension that
+they only repeat themselves along.
 
 These go wrong under `jax.jit` too, and on lengths that divide. XLA decides what to split only
 later, so a row applies by an operation's parameters alone. A remedy costs nothing unless a
@@ -65,14 +68,6 @@ class Fault:
         return [d for d, dimension in enumerate(dimensions(eqn)) if self.applies(dimension)]
 
 
-def _max_pool(x: jax.Array) -> jax.Array:
-    return lax.reduce_window(x, -jnp.inf, lax.max, (2, 1), (1, 1), "VALID")
-
-
-def _sum_pool(x: jax.Array, size: int, stride: int, ends: Any) -> jax.Array:
-    return lax.reduce_window(x, 0.0, lax.add, (size, 1), (stride, 1), [ends, (0, 0)])
-
-
 def _add_to_other_rows(x: jax.Array) -> jax.Array:
     return x + jnp.ones((3, 2)).at[1 + (x[:7, 0] > 0)].add(jnp.cos(x[:7]))[0]
 
@@ -80,6 +75,10 @@ def _add_to_other_rows(x: jax.Array) -> jax.Array:
 def _look_up(x: jax.Array) -> jax.Array:
     table, rows = x.T @ x / 9, (x[:7, 0] > 0).astype(jnp.int32)
     return x * (table[rows] * jnp.cos(x[:7])).sum()
+
+
+def _top_two(x: jax.Array) -> jax.Array:
+    return x * (lax.top_k(jnp.ones((7, 1)) * x.sum(0), 2)[0] * jnp.cos(x[:7, :2])).sum()
 
 
 def _slice_twice(x: jax.Array) -> jax.Array:
@@ -90,15 +89,6 @@ def _slice_twice(x: jax.Array) -> jax.Array:
 def _take_by_unsigned(x: jax.Array) -> jax.Array:
     numbers = lax.GatherDimensionNumbers((), (0,), (0,), (1,), (1,))
     return lax.gather(x, jnp.argsort(x, 0).astype(jnp.uint32)[..., None], numbers, (1, 1))
-
-
-def _correlate_with_itself(x: jax.Array) -> jax.Array:
-    return x + lax.conv_general_dilated(x.T[None], x.T[None], [1], [(3, 3)]).sum()
-
-
-def _convolve(x: jax.Array, size: int, stride: int, ends: Any) -> jax.Array:
-    kernel, names = jnp.ones((size, 2, 2)), ("NHC", "HIO", "NHC")
-    return lax.conv_general_dilated(x[None], kernel, [stride], [ends], None, None, names)[0]
 
 
 def _fold(x: jax.Array) -> jax.Array:
@@ -114,8 +104,6 @@ def _spectra(x: jax.Array) -> jax.Array:
     return jnp.fft.rfft(jnp.stack([x, x * x])).real
 
 
-_EXTREME_POOLS = lax.reduce_window_max_p, lax.reduce_window_min_p
-_POOLS = *_EXTREME_POOLS, lax.reduce_window_sum_p, lax.reduce_window_p
 _SCATTERS = (
     *(lax.scatter_p, lax.scatter_add_p, lax.scatter_sub_p),
     *(lax.scatter_mul_p, lax.scatter_max_p, lax.scatter_min_p),
@@ -136,14 +124,6 @@ TABLE = (
         remedies.clamped,
         Sample(_slice_twice, rows=9, devices=2, replicas=2, columns=13, result=("i", "j")),
         mended_in=(0, 12, 2),
-    ),
-    Fault(
-        "a dynamic slice transposes to a misplaced update",
-        (lax.dynamic_slice_p,),
-        lambda d: d.may_overrun,
-        remedies.clamped,
-        Sample(lambda x: lax.dynamic_slice(x, (8, 0), (4, 2)), rows=7, devices=2),
-        only_in_derivative=True,
     ),
     Fault(
         "a strided slice of one element is wrong, or an internal error",
@@ -184,97 +164,12 @@ TABLE = (
         is_erratic=True,
     ),
     Fault(
-        "a padded pool that gives two elements is wrong",
-        _POOLS,
-        lambda d: d.ends[0] > 0 and d.result == 2,
-        remedies.unsplit,
-        Sample(lambda x: _sum_pool(x, 4, 4, (2, 1)), rows=8, devices=8),
-    ),
-    Fault(
-        "a pool that crops, dilates its input or gives one element aborts, or is wrong",
-        _POOLS,
-        lambda d: d.is_windowed and (d.is_cropped or d.dilation > 1 or d.result == 1),
-        remedies.unsplit,
-        Sample(lambda x: _sum_pool(x, 4, 1, (1, 0)), rows=3, devices=3),
-    ),
-    Fault(
-        "a sum pool transposes to negative padding, or to a pool that gives so few elements",
-        (lax.reduce_window_sum_p,),
-        lambda d: d.is_windowed and (d.is_overpadded or d.length <= 2),
-        remedies.unsplit,
-        Sample(lambda x: _sum_pool(x, 3, 2, (3, 0)), rows=13, devices=4),
-        only_in_derivative=True,
-    ),
-    Fault(
-        "a strided sum pool transposes to interior padding",
-        (lax.reduce_window_sum_p,),
-        lambda d: d.stride > 1,
-        remedies.unsplit,
-        Sample(lambda x: _sum_pool(x, 2, 2, (0, 0)), rows=8, devices=2, result=()),
-        only_in_derivative=True,
-    ),
-    Fault(
-        "the gradient of a max or min pool is wrong where windows span two shards",
-        (lax.select_and_scatter_add_p,),
-        lambda d: d.is_windowed,
-        remedies.unsplit,
-        Sample(jax.grad(lambda x: jnp.sin(_max_pool(x)).sum()), rows=10, devices=2),
-        mended_in=(0, 12, 2),
-    ),
-    Fault(
-        "a max or min pool has that gradient",
-        _EXTREME_POOLS,
-        lambda d: d.is_windowed,
-        remedies.unsplit,
-        Sample(_max_pool, rows=10, devices=2),
-        mended_in=(0, 12, 2),
-        only_in_derivative=True,
-    ),
-    Fault(
-        "a convolution that dilates a short or cropped input is wrong, or aborts",
-        (lax.conv_general_dilated_p,),
-        lambda d: d.dilation > 1,
-        remedies.unsplit_convolution,
-        Sample(jax.grad(lambda x: jnp.sin(_convolve(x, 4, 2, (0, 2))).sum()), rows=2, devices=2),
-    ),
-    Fault(
-        "a convolution of two split operands, as for a kernel's gradient, sums replicas too",
-        (lax.conv_general_dilated_p,),
-        lambda d: d.dilation == 1 and (d.reach > 1 or any(d.ends)),
-        remedies.unsplit_convolution,
-        Sample(_correlate_with_itself, rows=16, devices=2, replicas=2),
-        mended_in=(0, 12, 2),
-    ),
-    Fault(
-        "a strided convolution transposes to such a one",
-        (lax.conv_general_dilated_p,),
-        lambda d: d.stride > 1,
-        remedies.unsplit_convolution,
-        Sample(lambda x: _convolve(x, 2, 3, (2, 4)), rows=4, devices=4),
-        only_in_derivative=True,
-    ),
-    Fault(
-        "XLA:CPU cannot combine the devices' parts of a bitwise or custom reduction",
-        (lax.reduce_and_p, lax.reduce_or_p, lax.reduce_xor_p, lax.reduce_p),
-        lambda d: d.is_mixed and not d.is_any_or_all,
-        remedies.unsplit_reduction,
-        Sample(lambda x: x + jnp.bitwise_xor.reduce((9 * x).astype(jnp.int32)), rows=4, devices=2),
-    ),
-    Fault(
         "an FFT aborts on short shards, or gets a gather's memory order, which XLA:CPU refuses",
         (lax.fft_p,),
         lambda d: d.is_mixed,
         remedies.row_major_fft,
         Sample(jax.grad(lambda x: jnp.sin(_spectra(x)).sum()), rows=6, devices=2),
         mended_in=(0, 12, 1),
-    ),
-    Fault(
-        "the derivative of a running product or extremum has interior padding",
-        (lax.cumprod_p, lax.cummax_p, lax.cummin_p, lax.cumlogsumexp_p),
-        lambda d: d.is_mixed,
-        remedies.unsplit,
-        Sample(lambda x: lax.cummax(x, 0), rows=6, devices=2, result=()),
-        only_in_derivative=True,
     ),
     Fault(
         "a scatter of one row, in column-major memory, also writes at the other shards' edges",
@@ -332,7 +227,7 @@ TABLE = (
         (lax.top_k_p,),
         lambda d: True,
         remedies.top_k_then_gather,
-        Sample(lambda x: lax.top_k(x.T @ x / 9, 7)[0].T, rows=8, devices=4, replicas=2, columns=9),
+        Sample(_top_two, rows=8, devices=4, replicas=2, columns=9),
         mended_in=(0, 12, 1),
         only_in_derivative=True,
     ),

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +26,8 @@ class Operation:
     params: dict[str, Any]
     dims: list[int]
     mesh: AbstractMesh
+    #: For each result, the dimensions that it has too few of for XLA to gather them by moving.
+    short_dims: Sequence[Sequence[int]] = ()
 
     def __call__(self, *operands: Any, **changes: Any) -> Any:
         return self.primitive.bind(*operands, **self.params | changes)
@@ -69,28 +71,8 @@ def when_differentiated(plain: Callable[..., Any], remedy: Callable[..., Any]) -
     return f
 
 
-def unsplit(op: Operation, *operands: Any) -> Any:
-    """Gather along the dimensions at fault. The result is held whole too, since XLA would
-    otherwise split the operation as the result's users like."""
-    return jax.tree.map(op.unsplit, op(*map(op.unsplit, operands)))
-
-
-def unsplit_convolution(op: Operation, image: Any, kernel: Any) -> Any:
-    """`unsplit`, where the dimensions at fault count among the spatial ones."""
-    image_dims, kernel_dims, result_dims = (
-        [spec[2 + d] for d in op.dims] for spec in op.params["dimension_numbers"]
-    )
-    result = op(op.unsplit(image, image_dims), op.unsplit(kernel, kernel_dims))
-    return op.unsplit(result, result_dims)
-
-
-def unsplit_reduction(op: Operation, *operands: Any) -> Any:
-    """`unsplit`, where the result lacks the dimensions at fault."""
-    return op(*map(op.unsplit, operands))
-
-
 def row_major_fft(op: Operation, x: Any) -> Any:
-    """`unsplit`, with the operand and the result in row-major order in memory.
+    """Hold the operand and the result whole, and in row-major order in memory.
 
     The transpose of a real FFT would put other operations between itself and those constraints,
     so a derivative is built from a complex one.

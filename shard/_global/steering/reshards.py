@@ -1,7 +1,8 @@
 """Keep XLA from the one reshard at which its partitioner aborts the process, from JAX 0.12.2 on.
 
 That is between a dimension that is split over two axes whose sizes do not divide one another, such
-as `P(("i", "j"))` on a 3 by 2 mesh, and the same axes on two dimensions, such as `P("j", "i")`. XLA
+as `P(("i", "j"))` on a 3 by 2 mesh, and the same axes on two dimensions, such as `P("j", "i")`,
+or the major one alone on another, such as `P(None, "i")`. XLA
 may put a reshard before any operation, so no row of `faults.TABLE` can stand in its way. Where
 arrays with both splits flow together, the program holds the first over its major axis alone.
 """
@@ -16,10 +17,9 @@ from jax.extend import core
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import NamedSharding, PartitionSpec
 
-from collectives._extend import compat, equations
+from collectives._extend import Rewriting, compat, equations, traced_in_place_of
 from shard._global.pad_unpad import pad_p, unpad_p
 from shard._global.steering.dimensions import is_gather_or_scatter
-from shard._global.steering.rewrite import Rewriting, traced_in_place_of
 from shard._layout.division import Axes
 from shard._layout.layout import AnyMesh, with_auto_axes
 
@@ -115,19 +115,26 @@ def _is_array(atom: Any) -> bool:
 
 
 def _at_risk(flow: set[PartitionSpec | None], pairs: Collection[tuple[Any, Any]]) -> set[Axes]:
-    """The tuples of axes that split one dimension in this flow, and also two.
+    """The tuples of axes that split one dimension in this flow and also two, or whose major axis
+    also splits another dimension alone.
 
     XLA makes the second split itself for a gather or scatter, from one of the axes alone.
     """
     splits, indexes = {tuple(map(_axes, spec)) for spec in flow if spec}, None in flow
-    together, apart = set(), set()
+    together, apart, alone = set(), set(), set()
     for dims, (a, b) in itertools.product(splits, pairs):
-        place = {axis: axes for axes in dims for axis in axes}
-        if a in place and b in place[a]:
-            together.add((place[a], (a, b)))
+        place = {axis: dim for dim, axes in enumerate(dims) for axis in axes}
+        if a in place and place.get(b) == place[a]:
+            together.add((dims[place[a]], place[a], (a, b)))
         elif a in place and (b in place or indexes):
             apart.add((a, b))
-    return {axes for axes, (a, b) in together if {(a, b), (b, a)} & apart}
+        elif a in place:
+            alone.add((a, place[a]))
+    return {
+        axes
+        for axes, dim, (a, b) in together
+        if {(a, b), (b, a)} & apart or any(axis == axes[0] and at != dim for axis, at in alone)
+    }
 
 
 class _Fencing(Rewriting):

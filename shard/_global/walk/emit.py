@@ -85,6 +85,8 @@ class _Emitter:
             is_cheap = step.labels and step.labels.is_cheap and depth <= _LONGEST_RECIPE
             if is_cheap and FREE in results[0].lie.divisions:
                 results[0].recipe, results[0].depth = (eqn, step, xs), depth
+            elif eqn.primitive in compat.SHARDING_CONSTRAINT:
+                results[0].recipe, results[0].depth = xs[0].recipe, xs[0].depth
             return results
         if eqn.primitive is unpad_p:
             return [self._of_storage(xs[0].whole, eqn.outvars[0], step.results[0])]

@@ -108,6 +108,12 @@ class Inference:
             return self._crossing(eqn)
         if primitive in compat.SHARDING_CONSTRAINT:
             return self._constraint(eqn, *xs)
+        if primitive in compat.SHARD_MAP:
+            mesh, specs = eqn.params["mesh"], eqn.params["out_specs"]
+            shardings = (NamedSharding(mesh, spec) for spec in specs)
+            return Step(
+                [*map(self._with_sharding, eqn.outvars, map(unsplit, eqn.outvars), shardings)]
+            )
         if primitive is lax.reshape_p:
             return _reshape(eqn, xs[0], self._on_storage)
         if primitive in compat.CALLS:
@@ -119,7 +125,9 @@ class Inference:
         if primitive in compat.SCAN:
             return self._scan(eqn, xs)
         if primitive in compat.WHILE:
-            return self._while(eqn, xs)
+            # Under `vmap`, the test gives a result for each row, and padding must not have one.
+            is_batched = compat.open_jaxpr(eqn.params["cond_jaxpr"]).outvars[0].aval.shape
+            return None if is_batched else self._while(eqn, xs)
         if primitive in compat.COND:
             bodies = [self.walk(branch, xs[1:]) for branch in eqn.params["branches"]]
             each_result = zip(*(body.results for body in bodies), strict=True)
@@ -232,7 +240,7 @@ def _labelled(eqn: Any, xs: list[Lie], found: Labels, on_storage: bool) -> Step:
         for dims, x in zip(found.operands, xs, strict=True)
         for label, own in zip(dims, x.divisions, strict=True)
     )
-    stored = on_storage and fits and any(x.resists for x in xs)
+    stored = on_storage and fits and found.takes_padding and any(x.resists for x in xs)
 
     def result(dims: Dims, var: Any) -> Lie:
         if None not in dims:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import lax
+from jax.lax import linalg
 
 from collectives._extend import compat, limit
 
@@ -23,6 +24,8 @@ class Labels(NamedTuple):
     neutral: Callable[[Any], Any] = lambda dtype: 0
     #: Whether it costs so little that it may be computed again in another layout.
     is_cheap: bool = False
+    #: Whether it may run on padding. A factorisation of garbage may fail, or never end.
+    takes_padding: bool = True
 
 
 def of(eqn: Any) -> Labels | None:
@@ -39,12 +42,28 @@ def _shape(var: Any) -> tuple[int, ...]:
     return var.aval.shape
 
 
-def _elementwise(eqn: Any) -> Labels | None:
+def _elementwise(eqn: Any) -> Labels:
     shape = _shape(eqn.outvars[0])
     if any(len(_shape(x)) not in (0, len(shape)) for x in eqn.invars):  # A bit cast, to bytes.
-        return None
+        return _batched(eqn, min(len(shape), len(_shape(eqn.invars[0]))))
     operands = [[d if n == shape[d] else None for d, n in enumerate(_shape(x))] for x in eqn.invars]
     return Labels(operands, [range(len(shape))] * len(eqn.outvars), is_cheap=True)
+
+
+def _batched(eqn: Any, count: int) -> Labels:
+    """For a primitive that works along all but its first `count` dimensions."""
+    ndim = max(len(_shape(var)) for var in (*eqn.invars, *eqn.outvars))
+    return _except(eqn, range(count, ndim))._replace(takes_padding=False)
+
+
+def _on_last(count: int) -> Callable[[Any], Labels]:
+    return lambda eqn: _batched(eqn, len(_shape(eqn.invars[0])) - count)
+
+
+def _custom_reduction(eqn: Any) -> Labels:
+    kept = _without(eqn, eqn.params["dimensions"])
+    operands = [kept.operands[0] if _shape(x) else [] for x in eqn.invars]
+    return Labels(operands, kept.results, takes_padding=False)
 
 
 def _except(eqn: Any, dims: Collection[int]) -> Labels:
@@ -209,9 +228,17 @@ def _highest(dtype: Any) -> Any:
 
 _CUMULATIVE = lax.cumsum_p, lax.cumprod_p, lax.cummax_p, lax.cummin_p, lax.cumlogsumexp_p
 _POOLS = lax.reduce_window_sum_p, lax.reduce_window_max_p, lax.reduce_window_min_p
+_OTHER_POOLS = lax.reduce_window_p, lax.select_and_gather_add_p, lax.select_and_scatter_p
+_ON_MATRICES = (
+    *(linalg.cholesky_p, linalg.eig_p, linalg.eigh_p, linalg.hessenberg_p, linalg.lu_p),
+    *(linalg.householder_product_p, linalg.ormqr_p, linalg.qr_p, linalg.schur_p, linalg.svd_p),
+    *(linalg.symmetric_product_p, linalg.triangular_solve_p, linalg.tridiagonal_p),
+)
+_ON_VECTORS = linalg.lu_pivots_to_permutation_p, linalg.tridiagonal_solve_p
 _SCATTERS = (
     lax.scatter_p,
     lax.scatter_add_p,
+    lax.scatter_sub_p,
     lax.scatter_mul_p,
     lax.scatter_max_p,
     lax.scatter_min_p,
@@ -249,6 +276,14 @@ _RULES: dict[Any, Callable[[Any], Labels | None]] = {
     lax.dot_general_p: _dot,
     lax.conv_general_dilated_p: _convolution,
     **dict.fromkeys((*_POOLS, lax.select_and_scatter_add_p), _window),
+    **dict.fromkeys(_OTHER_POOLS, lambda eqn: _window(eqn)._replace(takes_padding=False)),
+    lax.reduce_p: _custom_reduction,
+    lax.approx_top_k_p: lambda eqn: _except(
+        eqn, [eqn.params["reduction_dimension"] % len(_shape(eqn.invars[0]))]
+    )._replace(takes_padding=False),
+    lax.fft_p: lambda eqn: _on_last(len(eqn.params["fft_lengths"]))(eqn),
+    **dict.fromkeys(_ON_MATRICES, _on_last(2)),
+    **dict.fromkeys(_ON_VECTORS, _on_last(1)),
     lax.optimization_barrier_p: _each_alone,
     lax.device_put_p: _each_alone,
 }

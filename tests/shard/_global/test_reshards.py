@@ -27,6 +27,8 @@ def run(request):
     if not request:
         return look_up()
     together, apart = (NamedSharding(make_mesh(i=3, j=2), s) for s in (P(("j", "i")), P("i", "j")))
+    apart = apart.update(spec=P(None, "i")) if request.get("alone") else apart
+    together = together.update(spec=P(("i", "j"))) if request.get("alone") else together
     old, new = (apart, together) if request["merges"] else (together, apart)
     x = normal(request["rows"], 6)
     doubled = shard.jit(lambda x: 2 * x, None, new)(shard.put(x, old, np.nan))
@@ -47,6 +49,7 @@ def test_two_axes_move_between_one_dimension_and_two():
         for merges in (False, True):
             for rows in (6, 5):
                 assert child.run({"merges": merges, "rows": rows}) == ("passed", "")
+        assert child.run({"merges": True, "rows": 6, "alone": True}) == ("passed", "")
         assert child.run({}) == ("passed", "")
 
 

@@ -36,8 +36,44 @@ def filter_twice(x):
     return jnp.fft.irfft2(jnp.fft.rfft2(x, (6, 5)) * 1j, (6, 5)).sum(0)
 
 
-#: Other ways in which a row's operation goes wrong, and whether to differentiate from outside.
+def max_pool(x):
+    return lax.reduce_window(x, -jnp.inf, lax.max, (2, 1), (1, 1), "VALID")
+
+
+def sum_pool(size, stride, ends):
+    return lambda x: lax.reduce_window(x, 0.0, lax.add, (size, 1), (stride, 1), [ends, (0, 0)])
+
+
+def strided(size, stride, ends):
+    kernel, names = np.ones((size, 2, 2), np.float32), ("NHC", "HIO", "NHC")
+    return lambda x: lax.conv_general_dilated(x[None], kernel, [stride], [ends], None, None, names)[
+        0
+    ]
+
+
+def correlate(x):
+    return x + lax.conv_general_dilated(x.T[None], x.T[None], [1], [(3, 3)]).sum()
+
+
+#: More programs that XLA gets wrong when left to itself, and whether to differentiate from outside.
 VARIANTS = {
+    "a padded pool that gives two elements": (Sample(sum_pool(4, 4, (2, 1)), 8, 8), False),
+    "a pool that gives one element": (Sample(sum_pool(4, 1, (1, 0)), 3, 3), False),
+    "the gradient of an overpadded pool": (Sample(sum_pool(3, 2, (3, 0)), 13, 4), True),
+    "the gradient of a strided pool": (Sample(sum_pool(2, 2, (0, 0)), 8, 2, result=()), True),
+    "the gradient of a max pool, inside": (Sample(gradient(max_pool), 10, 2), False),
+    "the gradient of a max pool, outside": (Sample(max_pool, 10, 2), True),
+    "a transposed convolution": (Sample(gradient(strided(4, 2, (0, 2))), 2, 2), False),
+    "the gradient of a strided convolution": (Sample(strided(2, 3, (2, 4)), 4, 4), True),
+    "a convolution of two split operands": (Sample(correlate, 16, 2, replicas=2), False),
+    "the gradient of a running maximum": (
+        Sample(lambda x: lax.cummax(x, 0), 6, 2, result=()),
+        True,
+    ),
+    "the gradient of a slice past the end": (
+        Sample(lambda x: lax.dynamic_slice(x, (8, 0), (4, 2)), 7, 2),
+        True,
+    ),
     "an FFT of one element on each device": (
         Sample(lambda x: jnp.fft.fft(x.T[None]).real[0].T, rows=2, devices=2),
         False,
@@ -182,18 +218,10 @@ def network(kernel, x):
 
 
 @pytest.mark.parametrize("batch", [8, 7])
-def test_a_model_that_splits_only_its_batch_sends_no_more_for_being_steered(batch):
+def test_a_convolutional_model_that_splits_only_its_batch_only_adds_its_gradient(batch):
     args = normal(3, 3, 2, 2), shard.put(normal(batch, 8, 8, 2), rows(4))
-
-    def lowered():
-        return shard.jit(jax.grad(network)).lower(*args)
-
-    steered = lowered()
-    with without(*faults.TABLE):
-        plain = lowered()
-    assert steered.as_text() != plain.as_text()
-    assert communication(steered) == communication(plain)
-    assert set(communication(steered)) == {"all-reduce"}
+    step = shard.jit(jax.grad(network))
+    assert set(communication(step.lower(*args))) == {"all-reduce"} and not step.gathers(*args)
 
 
 @pytest.mark.parametrize("outside", [False, True])
@@ -228,10 +256,8 @@ def test_a_cache_that_is_split_by_batch_is_read_and_written_in_place():
 
 
 def test_a_fault_of_the_derivative_costs_nothing_where_none_is_taken():
-    def f(x):
-        return lax.reduce_window(x, -np.inf, lax.max, (2,), (2,), "VALID")
-
-    assert not communication(shard.jit(f, None, rows(4)).lower(shard.put(normal(16), rows(4))))
+    f = shard.jit(lambda x: lax.slice(x, [0], [16], [2]), None, rows(4))
+    assert not communication(f.lower(shard.put(normal(16), rows(4))))
 
 
 @pytest.mark.parametrize("length", [1, 7])

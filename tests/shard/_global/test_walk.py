@@ -237,7 +237,7 @@ def test_a_result_with_an_arguments_name_and_shape_keeps_its_layout():
 
 def test_with_even_sizes_the_collectives_are_those_of_jax():
     def step(x, w):
-        return jax.grad(lambda w: jnp.mean(jax.nn.log_softmax(jnp.cumsum(x @ w, 0)) ** 2))(w)
+        return jax.grad(lambda w: jnp.mean(jax.nn.log_softmax(x @ w - (x @ w).max(0)) ** 2))(w)
 
     mesh = make_mesh(i=4, j=2)
     args = put(normal(8, 6), "i", mesh=mesh), put(normal(6, 4), None, "j", mesh=mesh)

@@ -1,0 +1,155 @@
+"""The operations that are known to be right along a dimension that is split.
+
+Every other operation runs with the dimensions that it works along gathered. A row belongs here only
+once `tests/stress/operations` compares it with one device: in every dtype that the row takes, with
+NaN, infinities and zeros of both signs, on empty ranks, and with its gradient.
+"""
+
+import dataclasses
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from collectives._extend import (
+    accumulator,
+    compat,
+    has_zero,
+    is_float,
+    is_sub_byte,
+    overflows_early,
+)
+from shard._global.steering import safe_forms
+from shard._global.steering.dimensions import is_gather_or_scatter
+from shard._global.walk import labels
+
+#: For each operand and then each result of an equation, some of its dimensions.
+Dimensions = list[list[int]]
+Form = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Proven:
+    primitives: Container[Any]
+    #: Whether the row holds for operands of this dtype.
+    takes: Callable[[Any], bool] = lambda dtype: True
+    #: For an equation, the form in which it is right when split, if XLA's own is not.
+    form: Callable[[Any], Form | None] = lambda eqn: None
+
+
+def _dtype(eqn: Any) -> Any:
+    return eqn.outvars[0].aval.dtype
+
+
+def _is_ordered(dtype: Any) -> bool:
+    return not jnp.issubdtype(dtype, jnp.complexfloating)
+
+
+def _is_rounded_once(dtype: Any) -> bool:
+    """One device rounds a float of a byte at every step of a sum, which no split can imitate."""
+    return not is_float(dtype) or dtype.itemsize > 1
+
+
+def _for_reduction(eqn: Any) -> Form | None:
+    return safe_forms.widened if accumulator(_dtype(eqn)) != _dtype(eqn) else None
+
+
+def _for_extremum(eqn: Any) -> Form | None:
+    return safe_forms.extremum_of_integers if is_float(_dtype(eqn)) else _for_reduction(eqn)
+
+
+def _for_index(eqn: Any) -> Form | None:
+    operand = eqn.invars[0].aval.dtype
+    is_plain = _dtype(eqn).itemsize >= 4 and (
+        operand == jnp.bfloat16 or accumulator(operand) == operand
+    )
+    return None if is_plain else safe_forms.with_wide_index
+
+
+def _for_product(eqn: Any) -> Form | None:
+    """bf16 has the range of f32, so its partial products travel as they are."""
+    is_packed = is_sub_byte(eqn.invars[0].aval.dtype)
+    return safe_forms.wide_product if is_packed or overflows_early(_dtype(eqn)) else None
+
+
+def _for_scatter_add(eqn: Any) -> Form | None:
+    return None if _dtype(eqn) == jnp.bfloat16 else _for_reduction(eqn)
+
+
+def _for_selection(eqn: Any) -> Form | None:
+    return safe_forms.of_bits if jnp.issubdtype(_dtype(eqn), jnp.inexact) else None
+
+
+#: XLA moves the elements of these without a sum, unless an operand or a result is short.
+SLICES = lax.slice_p, lax.split_p, lax.pad_p
+#: The same holds for these, whose results are no shorter than their operands.
+COPIES = lax.rev_p, lax.tile_p, lax.dynamic_update_slice_p, lax.scatter_p
+
+TABLE = (
+    Proven(COPIES),
+    Proven((lax.gather_p, lax.concatenate_p, lax.stack_p, *SLICES), form=_for_selection),
+    Proven((lax.scatter_add_p,), _is_rounded_once, _for_scatter_add),
+    Proven((lax.reduce_sum_p, lax.reduce_prod_p), _is_rounded_once, _for_reduction),
+    Proven((lax.reduce_max_p, lax.reduce_min_p), _is_ordered, _for_extremum),
+    Proven((lax.reduce_and_p, lax.reduce_or_p), lambda dtype: dtype == np.bool_),
+    Proven((lax.argmax_p, lax.argmin_p), lambda d: _is_ordered(d) and has_zero(d), _for_index),
+    Proven((lax.dot_general_p, lax.conv_general_dilated_p), has_zero, _for_product),
+    Proven(compat.RAGGED_DOT, has_zero, _for_product),
+)
+
+
+def of(eqn: Any) -> Proven | None:
+    """The row for an equation's primitive, whatever its dtypes."""
+    return next((row for row in TABLE if eqn.primitive in row.primitives), None)
+
+
+def worked_along(eqn: Any) -> Dimensions:
+    """The dimensions along which an equation does more than repeat itself for each index.
+
+    For a primitive of which nothing is known, that is all of them.
+    """
+    found, atoms = labels.of(eqn), [*eqn.invars, *eqn.outvars]
+    if eqn.primitive in (lax.reshape_p, lax.squeeze_p) or (found and found.is_cheap):
+        return [[] for _ in atoms]  # These only give the elements other indices, or keep them.
+    if found is None:
+        return [[*range(var.aval.ndim)] for var in atoms]
+    kept = {label for dims in found.results for label in dims} - {None}
+    every: Sequence[Any] = [*found.operands, *found.results]
+    return [[dim for dim, label in enumerate(dims) if label not in kept] for dims in every]
+
+
+def excepted(eqn: Any) -> Dimensions:
+    """The dimensions for which no row holds: those along which a window of elements slides."""
+    numbers = eqn.params.get("dimension_numbers")
+    if eqn.primitive is lax.conv_general_dilated_p:
+        return [[*spec[2:]] for spec in numbers]
+    whole: Dimensions = [[] for _ in (*eqn.invars, *eqn.outvars)]
+    if is_gather_or_scatter(eqn):
+        # The rows, which a gather gives and a scatter takes, come third in both.
+        operand, _, rows = (var.aval.shape for var in (*eqn.invars, *eqn.outvars)[:3])
+        window_dims, collapsed, indexed, batch = numbers[:4]
+        sliced = [dim for dim in range(len(operand)) if dim not in (*collapsed, *batch)]
+        for dim, at in zip(sliced, window_dims, strict=True):
+            if rows[at] != 1 and (dim in indexed or rows[at] != operand[dim]):
+                whole[0].append(dim)
+                whole[2].append(at)
+        whole[3:] = whole[:1] * len(whole[3:])
+    return whole
+
+
+def results_of_rolls(jaxpr: Any) -> Iterator[Any]:
+    """The end of an array joined to its start, and those two slices. XLA knows that as a roll, and
+    only permutes the rows, if nothing comes between them."""
+    slices = {eqn.outvars[0]: eqn for eqn in jaxpr.eqns if eqn.primitive is lax.slice_p}
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is not lax.concatenate_p or len(eqn.invars) != 2:
+            continue
+        end, start = (slices.get(v) if isinstance(v, core.Var) else None for v in eqn.invars)
+        if end and start and end.invars[0] is start.invars[0]:
+            dim, shape = eqn.params["dimension"], end.invars[0].aval.shape
+            meet = end.params["start_indices"][dim] == start.params["limit_indices"][dim]
+            if meet and eqn.outvars[0].aval.shape == shape:
+                yield from (*eqn.invars, *eqn.outvars)

@@ -1,0 +1,229 @@
+"""Let an operation run split only along the dimensions for which that is known to be right.
+
+Along any other, its operands and results are constrained to be whole. That costs nothing unless the
+dimension is split. XLA decides that only later, so what the walk has inferred serves only to choose
+between two ways that are both right, and to tell the user what was gathered.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core, source_info_util
+from jax.sharding import PartitionSpec
+
+from collectives._extend import Rewriting, accumulator, compat, is_sub_byte, traced_in_place_of
+from shard._global.steering import proven, safe_forms
+from shard._global.steering.proven import Dimensions
+from shard._global.steering.remedies import Operation
+from shard._global.steering.rewrite import can_split, mesh_of
+from shard._global.walk.infer import FREE, Walk
+from shard._layout.division import show
+
+_SHORT = "it is too short for XLA to move it with every bit kept"
+
+
+@dataclasses.dataclass(frozen=True)
+class Gather:
+    """An operand that is gathered along a split dimension before an operation."""
+
+    #: The name of JAX's primitive, such as "cumsum".
+    operation: str
+    #: The operand's dtype and true shape, such as "float32[13, 2]".
+    operand: str
+    dimension: int
+    #: The mesh axes that split that dimension.
+    axes: tuple[Hashable, ...]
+    reason: str
+    #: The file and line of the user's code.
+    source: str
+
+    def __str__(self) -> str:
+        return (
+            f"{self.operation} gathers dimension {self.dimension} of {self.operand} over "
+            f"{show(self.axes)}, because {self.reason}. It is at {self.source}."
+        )
+
+
+class _Record:
+    def __init__(self) -> None:
+        self.gathers: list[Gather] = []
+
+
+# As a user context, a new record makes JAX trace again.
+_record = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def recording_gathers() -> Iterator[list[Gather]]:
+    """Collect the gathers of the programs that are traced within."""
+    with _record(record := _Record()):
+        yield record.gathers
+
+
+def restrict(jaxpr: Any, walk: Walk | None) -> Any:
+    """A jaxpr with the same meaning as this one, which XLA can split only in proven ways.
+
+    `walk` says how the values of an outermost program are split. Without one, any dimension may
+    be, and the result may yet be differentiated.
+    """
+    return _Restricting(jax.sharding.get_abstract_mesh(), walk, {}, is_final=bool(walk)).jaxpr(
+        jaxpr
+    )
+
+
+class _Restricting(Rewriting):
+    def __init__(
+        self, mesh: Any, walk: Walk | None, passes: dict[int, "_Restricting"], is_final: bool
+    ) -> None:
+        super().__init__()
+        self._mesh, self._passes, self._is_final = mesh, passes, is_final
+        self._divisions: dict[Any, Any] | None = None
+        self._caller = ""
+        self._rolls: set[Any] = set()
+        self._bodies: dict[int, Sequence[Walk]] = {}
+        if walk:
+            self._divisions = {
+                v: x.divisions for v, x in zip(walk.jaxpr.invars, walk.inputs, strict=True)
+            }
+            for eqn, step in zip(walk.jaxpr.eqns, walk.steps, strict=True):
+                self._bodies[id(eqn)] = step.bodies
+                self._divisions.update(
+                    zip(eqn.outvars, (y.divisions for y in step.results), strict=True)
+                )
+
+    def _jaxpr(self, jaxpr: Any) -> Any:
+        self._rolls.update(proven.results_of_rolls(compat.open_jaxpr(jaxpr)))
+        return super()._jaxpr(jaxpr)
+
+    def within(self, eqn: Any, jaxpr: Any) -> "_Restricting":
+        bodies = self._bodies.get(id(eqn), ())
+        walk = next((body for body in bodies if body.jaxpr is compat.open_jaxpr(jaxpr)), None)
+        # A report names each call of a function, so then no two share a pass.
+        if id(walk) not in self._passes or _record.value:
+            self._passes[id(walk)] = _Restricting(self._mesh, walk, self._passes, self._is_final)
+            self._passes[id(walk)]._caller = _record.value and self._source(eqn)
+        return self._passes[id(walk)]
+
+    def rule(self, jaxpr: Any, consts: Sequence[Any], given: Sequence[Any]) -> tuple[Any, Any]:
+        return _Restricting(self._mesh, None, {}, is_final=False).jaxpr(jaxpr), consts
+
+    def around(self, eqn: Any) -> list[Any]:
+        """A scan works along the first dimension of what it slices and of what it stacks."""
+        if eqn.primitive not in compat.SCAN:
+            return [eqn]
+        consts, carry, stacks = map(len, compat.scan_operands(eqn, eqn.invars))
+        is_stacked = [False] * (consts + carry) + [True] * stacks
+        is_stacked += [at >= carry for at in range(len(eqn.outvars))]
+        whole = [
+            [0] * (flag and _is_array(v)) for flag, v in zip(is_stacked, _atoms(eqn), strict=True)
+        ]
+        return self._rewritten(eqn, whole, "a scan takes one index at a time")
+
+    def replacement(self, eqn: Any) -> list[Any]:
+        if eqn.effects or compat.is_safe_on_any_split(eqn.primitive):
+            return [eqn]
+        if not all(map(_is_array, _atoms(eqn))):
+            return [eqn]
+        along, row = proven.worked_along(eqn), proven.of(eqn)
+        if row is None:
+            return self._rewritten(
+                eqn, along, "it is not known to be right along a split dimension"
+            )
+        for dtype in (var.aval.dtype for var in eqn.invars):
+            if not row.takes(dtype):
+                reason = f"it is not known to be right in {dtype} along a split dimension"
+                return self._rewritten(eqn, along, reason)
+        whole, form = proven.excepted(eqn), row.form(eqn)
+        mesh, count = mesh_of(eqn, self._mesh), len(eqn.invars)
+        short = [_short(var, dims, mesh) for var, dims in zip(_atoms(eqn), along, strict=True)]
+        if eqn.outvars[0] in self._rolls or (eqn.primitive in proven.SLICES and not any(short)):
+            form = None
+        if form and not any(map(self._may_be_split, eqn.invars, along)):
+            whole, form = along, None
+        elif eqn.primitive in proven.COPIES:
+            for at, var in enumerate(eqn.invars):
+                whole[at] = [*whole[at], *(dim for dim in short[at] if self._division(var, dim))]
+        if form is safe_forms.of_bits and not self._is_final:
+            form = safe_forms.of_bits_for_an_outer_trace
+        reason = "its window slides along that dimension" if any(proven.excepted(eqn)) else _SHORT
+        return self._rewritten(eqn, whole, reason, form, short[count:])
+
+    def _division(self, var: Any, dim: int) -> Any:
+        """As the walk has it: a division, `None` if the dimension is whole, or else `FREE`."""
+        if self._divisions is None:
+            return FREE
+        divisions = self._divisions.get(var) if isinstance(var, core.Var) else None
+        return divisions and divisions[dim]
+
+    def _may_be_split(self, var: Any, dims: Sequence[int]) -> bool:
+        typed = var.aval.sharding.spec.partitions
+        return any(self._division(var, dim) is not None or typed[dim] for dim in dims)
+
+    def _rewritten(
+        self, eqn: Any, whole: Dimensions, reason: str, form: Any = None, short: Any = ()
+    ) -> list[Any]:
+        mesh = mesh_of(eqn, self._mesh)
+        if not can_split(mesh):  # On Explicit axes, JAX's types refuse what is not proven.
+            whole = [[] for _ in whole]
+            form = form if mesh.explicit_axes else None
+        if not form and not any(whole):
+            return [eqn]
+        self._report(eqn, whole, reason)
+        op, count = Operation(eqn.primitive, eqn.params, [], mesh, short), len(eqn.invars)
+
+        def operand(x: Any, var: Any, dims: Sequence[int]) -> Any:
+            now = {dim: each.axes for dim in dims if (each := self._division(var, dim))}
+            if _short(var, [*now], mesh):
+                spec = (now.get(dim, PartitionSpec.UNCONSTRAINED) for dim in range(x.ndim))
+                return safe_forms.gathered(op, x, dims, PartitionSpec(*spec))
+            return held(x, dims)
+
+        def held(x: Any, dims: Sequence[int]) -> Any:
+            if dims and is_sub_byte(x.dtype):
+                # XLA:CPU loses track of the packing of a constrained dtype under a byte.
+                return op.unsplit(x.astype(accumulator(x.dtype)), dims).astype(x.dtype)
+            return op.unsplit(x, dims) if dims else x
+
+        def restricted(*xs: Any) -> list[Any]:
+            xs = tuple(map(operand, xs, eqn.invars, whole))
+            ys = jax.tree.leaves(form(op, *xs)) if form else compat.bind(eqn, xs, eqn.params)
+            return [*map(held, ys, whole[count:])]
+
+        return traced_in_place_of(eqn, restricted)
+
+    def _source(self, eqn: Any) -> str:
+        """Within one of JAX's own functions, the user's line is that of the call."""
+        return source_info_util.summarize(eqn.source_info) or self._caller
+
+    def _report(self, eqn: Any, whole: Dimensions, reason: str) -> None:
+        if _record.value is None:
+            return
+        source = self._source(eqn)
+        for var, dims in zip(eqn.invars, whole, strict=False):
+            for dim in dims:
+                if (division := self._division(var, dim)) and division.partition.count > 1:
+                    operand = f"{var.aval.dtype}{list(var.aval.shape)}"
+                    found = Gather(eqn.primitive.name, operand, dim, division.axes, reason, source)
+                    _record.value.gathers.append(found)
+
+
+def _short(var: Any, dims: Sequence[int], mesh: Any) -> list[int]:
+    """Those of these dimensions of a float that XLA might gather by a sum. See `safe_forms`."""
+    if not dims or not can_split(mesh) or not jnp.issubdtype(var.aval.dtype, jnp.inexact):
+        return []
+    lengths = var.aval.shape
+    return [
+        dim for dim in dims if isinstance(lengths[dim], int) and 0 < lengths[dim] <= mesh.size // 2
+    ]
+
+
+def _atoms(eqn: Any) -> list[Any]:
+    return [*eqn.invars, *eqn.outvars]
+
+
+def _is_array(var: Any) -> bool:
+    return isinstance(var.aval, jax.core.ShapedArray) and var.aval.dtype != jax.dtypes.float0
