@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
+from collectives._extend import accumulator, has_zero, is_sub_byte
 from shard._layout import masks
 from shard._local import elementwise, masked_product
 from shard._local.masked_contraction import contract
@@ -45,6 +46,17 @@ def einsum(subscripts: str, *operands: Operand, **options: Any) -> "Block | jax.
     if not blocks:
         return jnp.einsum(subscripts, *operands, **options)
     views = [as_part(x) for x in operands]
+    # Padding is masked with zeros, and XLA:CPU fails on some products of less than a byte.
+    if any(is_sub_byte(b.dtype) or not has_zero(b.dtype) for b in views):
+        dtype = options.pop("preferred_element_type", None) or jnp.result_type(
+            *(b.dtype for b in views)
+        )
+        wide = einsum(
+            subscripts,
+            *(block_like(b, b.data.astype(accumulator(b.dtype))) for b in views),
+            **options,
+        )
+        return wide.astype(dtype)
     inputs, output = _parse(subscripts, [b.ndim for b in views])
     seen = collections.defaultdict(list)
     for labels, b in zip(inputs, views, strict=True):

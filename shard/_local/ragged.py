@@ -1,5 +1,6 @@
 """Lengths that are known only at run time, under a static capacity."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax import lax
 
 import collectives
-from collectives._extend import integer
+from collectives._extend import compat, has_nan, integer
 from shard._layout import masks
 from shard._layout.division import Axes, Ragged, as_axes, axes_of, show
 from shard._layout.indices import dtype_for, running_totals, saturated, saturated_on_host
@@ -26,7 +27,8 @@ def ragged(data: Operand, length: Operand, axis_name: AxisName, *, axis: int = 0
     Args:
         data: This rank's rows: a plain array, or a block that is split along `axis` alone.
         length: One integer from 0 to the number of those rows. If it is traced and out of that
-            range, no error is possible: the block then holds NaN, where its dtype has one.
+            range, the block holds NaN. For a dtype with no NaN, the call raises when it runs, and
+            the ranks exchange one flag to agree on that.
         axis_name: The mesh axis whose ranks hold the parts, or a tuple of them.
         axis: The dimension that `length` counts along.
 
@@ -60,12 +62,36 @@ def ragged(data: Operand, length: Operand, axis_name: AxisName, *, axis: int = 0
         )
     rows = rows.reshape(()) if rows.ndim else rows
     count = saturated(rows, capacity)
-    if jnp.issubdtype(storage.dtype, jnp.inexact):
-        storage = jnp.where((count >= 0) & (count <= as_part(data).length(dim)), storage, np.nan)
+    fits = (count >= 0) & (count <= as_part(data).length(dim))
+    if has_nan(storage.dtype):
+        storage = jnp.where(fits, storage, np.nan)
     else:
-        storage = jnp.where(count >= 0, storage, jnp.zeros_like(storage))
+        storage = jnp.where(_or_raise(fits, capacity), storage, jnp.zeros_like(storage))
     divisions = [Ragged(axes, capacity, rows) if d == dim else None for d in range(storage.ndim)]
     return Block(masks.fill(storage, tuple(divisions), 0), divisions)
+
+
+def _or_raise(fits: jax.Array, capacity: int) -> jax.Array:
+    """`fits`, if it is true on every rank. Otherwise all raise, so that none waits for another."""
+
+    def check(everywhere: Any) -> Any:
+        if not np.all(everywhere):
+            raise ValueError(
+                "shard.ragged: a length is out of range.\n"
+                f"Pass 0 to the number of this rank's rows, which is at most {capacity}."
+            )
+        return np.asarray(everywhere)
+
+    if not isinstance(fits, jax.core.Tracer):
+        return check(fits)
+    axes = tuple(compat.bound_axes())
+    if typed := compat.typed_axes(axes):
+        axes = tuple(axis for axis in axes if axis not in typed - jax.typeof(fits).mat.varying)
+    everywhere = collectives.pmin(fits, axes)
+    on_host = functools.partial(
+        jax.pure_callback, check, jax.ShapeDtypeStruct((), bool), vmap_method="expand_dims"
+    )
+    return fits & lax.cond(everywhere, lambda x: x, on_host, everywhere)
 
 
 class Exchange(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 import collectives
-from collectives._extend import accumulator, compat, inexact, limit
+from collectives._extend import accumulator, comparable, compat, inexact, limit, with_zero
 from shard._layout import masks
 from shard._layout.division import Axes, Ragged, axes_of
 from shard._layout.indices import dtype_for
@@ -61,7 +61,7 @@ class Reduction:
         return jnp.asarray(math.prod(map(length, self.dims)), dtype)
 
     def sum(self) -> Any:
-        dtype = jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), self.b.dtype)).dtype
+        dtype = _promoted(self.b.dtype)
         return self._result(self._total(self._filled(0), accumulator(dtype)).astype(dtype))
 
     def mean(self) -> Any:
@@ -71,18 +71,18 @@ class Reduction:
 
     @exact
     def prod(self) -> Any:
-        dtype = jax.eval_shape(jnp.prod, jax.ShapeDtypeStruct((), self.b.dtype)).dtype
+        dtype = _promoted(self.b.dtype)
         own = jnp.prod(self._filled(1).astype(accumulator(dtype)), self.dims, keepdims=True)
         if self.axes:
             own = jnp.prod(collectives.all_gather(own, self.axes, to="invarying"), 0)
         return self._result(own.astype(dtype))
 
     def any(self) -> Any:
-        own = jnp.any(self._filled(0), self.dims, keepdims=True)
+        own = jnp.any(self._truth(False), self.dims, keepdims=True)
         return self._result(collectives.pmax(own, self.axes))
 
     def all(self) -> Any:
-        own = jnp.all(self._filled(1), self.dims, keepdims=True)
+        own = jnp.all(self._truth(True), self.dims, keepdims=True)
         return self._result(collectives.pmin(own, self.axes))
 
     def max(self) -> Any:
@@ -94,7 +94,8 @@ class Reduction:
     def _extremum(self, largest: bool) -> Any:
         data, real = self._candidates(largest), masks.mask(divisions_of(self.b), self.dims)
         bound = tuple(compat.bound_axes().items())
-        return self._result(_best(largest, self.dims, self.axes, bound, data, real))
+        best = _best(largest, self.dims, self.axes, bound, data, real)
+        return self._result(best if best.dtype == self.b.dtype else best.astype(self.b.dtype))
 
     @exact
     def first_index(self, largest: bool) -> Any:
@@ -122,10 +123,16 @@ class Reduction:
                 f"{self.caller}: shape {b.global_shape} has no element along {self.dims}.\n"
                 "An empty array has no extremum; reduce over other dimensions."
             )
-        return self._filled(limit(b.dtype, highest=not largest))
+        data = comparable(b.data)
+        return masks.fill(data, divisions_of(b), limit(data.dtype, highest=not largest), self.dims)
+
+    def _truth(self, of_padding: bool) -> jax.Array:
+        data = with_zero(self.b.data)
+        return masks.fill(data != jnp.zeros_like(data), divisions_of(self.b), of_padding, self.dims)
 
     def _filled(self, value: Any) -> jax.Array:
-        return masks.fill(self.b.data, divisions_of(self.b), value, self.dims)
+        data = with_zero(self.b.data) if isinstance(value, int) and value == 0 else self.b.data
+        return masks.fill(data, divisions_of(self.b), value, self.dims)
 
     @exact
     def _total(self, data: jax.Array, dtype: Any) -> jax.Array:
@@ -141,6 +148,13 @@ class Reduction:
             return block_like(self.b, data, divisions)
         kept = [division for dim, division in enumerate(divisions) if dim not in self.dims]
         return block_like(self.b, data.squeeze(self.dims), kept)
+
+
+def _promoted(dtype: Any) -> Any:
+    """The dtype of a sum or a product, for which `jax.numpy` takes no integer under a byte."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return dtype
+    return jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((), accumulator(dtype))).dtype
 
 
 def cast(x: Any, dtype: Any) -> Any:

@@ -6,6 +6,7 @@ Whatever it reads besides its rows enters at one place, where an empty rank stop
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,13 +16,21 @@ from jax import Array
 from jax.extend.core import Literal
 
 import collectives
-from collectives._extend import axes_sent_over, compat, equations, retype
+from collectives._extend import Rewriting, axes_sent_over, compat, equations, retype
 from shard._layout import masks
 from shard._layout.division import Axes
 from shard._local.part import Part
 from shard._local.wire import exact
 
 _CALLER = "Block.map"
+_ON_AN_EMPTY_RANK = (
+    "and a rank with no rows could put NaN into its gradient.\n"
+    "Pass it as a parameter: b.map(lambda row, w: ..., w)."
+)
+_IN_A_RULE = (
+    "in the rule of a custom_vjp or custom_jvp, where the other ranks' terms would be lost.\n"
+    "Make it an argument of the custom function."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,6 +74,8 @@ class RowFunction:
             again = _trace(f, varied)
             if needs_types or typed.isdisjoint(_axes_sent_over(again[0].eqns)):
                 hidden, inputs, (jaxpr, consts, tree) = frozenset(), varied, again
+        if hidden:
+            jaxpr = _GuardingClosures().jaxpr(jaxpr)
         rows = [var for var, flag in zip(jaxpr.invars, is_rows, strict=True) if flag]
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
         early, eqns = ([], jaxpr.eqns) if hidden else _split(jaxpr.eqns, rows)
@@ -74,7 +85,8 @@ class RowFunction:
             if hidden:
                 return retype(masks.gate(vary(x), has_rows), hidden, "invariant")
             if masks.is_differentiable(x) and not typed <= jax.typeof(x).mat.varying:
-                return x if has_rows is None else _no_gradient(x)  # A gate would change its type.
+                # A gate would change its type.
+                return x if has_rows is None else _no_gradient(x, _ON_AN_EMPTY_RANK)
             return masks.gate(x, has_rows)
 
         read = [var for eqn in eqns for var in eqn.invars] + [*jaxpr.outvars]
@@ -111,6 +123,18 @@ class RowFunction:
             compat.has_side_effects(eqn) or any(eqn.primitive in each for each in risky)
             for eqn in equations(self.eqns)
         )
+
+
+class _GuardingClosures(Rewriting):
+    """A value that a custom rule closes over does not enter where the function's other values do,
+    so nothing would add up the ranks' terms of a derivative by it."""
+
+    def rule(self, jaxpr: Any, consts: Sequence[Any], given: Sequence[Any]) -> tuple[Any, Any]:
+        passed = {*map(id, given)}
+        return self.jaxpr(jaxpr), [
+            _no_gradient(x, _IN_A_RULE) if masks.is_differentiable(x) and id(x) not in passed else x
+            for x in consts
+        ]
 
 
 def is_traced(x: Any) -> bool:
@@ -164,15 +188,14 @@ def _is_var(x: Any) -> bool:
     return not isinstance(x, Literal)
 
 
-@jax.custom_jvp
-def _no_gradient(x: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _no_gradient(x: Array, why: str) -> Array:
     return x
 
 
 @_no_gradient.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
+def _refuse(why: str, primals: Any, tangents: Any) -> Any:
     raise ValueError(
         f"{_CALLER}: fn closes over a value of type {jax.typeof(primals[0])} that is being "
-        "differentiated, and a rank with no rows could put NaN into its gradient.\n"
-        "Pass it as a parameter: b.map(lambda row, w: ..., w)."
+        f"differentiated, {why}"
     )

@@ -1,5 +1,6 @@
 """Operations that depend on the order of a split dimension. None gathers the array."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, overload
 
@@ -10,7 +11,15 @@ from jax import lax
 from jax.typing import ArrayLike
 
 import collectives
-from collectives._extend import accumulator, integer, limit, uneven_call
+from collectives._extend import (
+    accumulator,
+    comparable,
+    integer,
+    is_float,
+    limit,
+    uneven_call,
+    with_zero,
+)
 from shard._layout import masks
 from shard._layout.division import (
     Axes,
@@ -27,6 +36,7 @@ from shard._layout.partition import Partition
 from shard._layout.transfer import overlaps, transfer
 from shard._local import communicate, shapes
 from shard._local.block import Block
+from shard._local.lookup import looked_up
 from shard._local.part import (
     Operand,
     Part,
@@ -61,7 +71,7 @@ def cumsum(b: Operand, axis: int | None = None) -> Block | jax.Array:
     """
     b, dim = along("shard.cumsum", b, axis)
     dtype = jax.eval_shape(jnp.cumsum, jax.ShapeDtypeStruct((1,), b.dtype)).dtype
-    data = masks.fill(b.data, divisions_of(b), 0, [dim]).astype(accumulator(dtype))
+    data = masks.fill(b.data.astype(accumulator(dtype)), divisions_of(b), 0, [dim])
     result = jnp.cumsum(data, dim)
     if division := divisions_of(b)[dim]:
         total = data.sum(dim, dtype=data.dtype, keepdims=True)
@@ -98,7 +108,7 @@ def top_k(b: Operand, k: int, axis: int = -1) -> tuple[Block | jax.Array, Block 
         )
 
     def choose(data: jax.Array, count: int) -> jax.Array:
-        chosen = lax.top_k(jnp.moveaxis(lax.stop_gradient(data), dim, -1), count)[1]
+        chosen = lax.top_k(jnp.moveaxis(comparable(lax.stop_gradient(data)), dim, -1), count)[1]
         return jnp.moveaxis(chosen, -1, dim)
 
     def pick(data: jax.Array, chosen: jax.Array) -> jax.Array:
@@ -109,12 +119,13 @@ def top_k(b: Operand, k: int, axis: int = -1) -> tuple[Block | jax.Array, Block 
         return block_like(b, pick(b.data, chosen)), block_like(b, chosen)
 
     # Padding comes last and holds the least value, so it loses even a tie.
-    data = masks.fill(b.data, divisions_of(b), _least(b.dtype), [dim])
+    data = comparable(b.data)
+    data = masks.fill(data, divisions_of(b), _least(data.dtype), [dim])
     few = Division(division.axes, Partition(tuple(min(n, k) for n in division.partition.lengths)))
     chosen = choose(data, few.capacity)
     values, indices = (
         as_part(communicate.gather_over(Block(x, replaced(divisions_of(b), dim, few)), few.axes))
-        for x in (pick(data, chosen), chosen + division.offset())
+        for x in (pick(b.data, chosen), chosen + division.offset())
     )
     chosen = choose(values.data, k)
     return block_like(values, pick(values.data, chosen)), block_like(
@@ -164,7 +175,8 @@ def take(b: Operand, indices: Operand, axis: int | None = None) -> Block | jax.A
         done = replaced(divisions_of(as_part(rows)), dim + d, divisions[dim + d])
         rows = Block(masks.fill(data, done, 0, [dim + d]), done)
         axes = tuple(axis for axis in axes if axis not in names)
-    return cast(communicate.total(rows, axes, disjoint=True), b.dtype) if axes or shared else rows
+    rows = communicate.total(rows, axes, disjoint=True)
+    return rows if rows.dtype == b.dtype else cast(rows, b.dtype)
 
 
 def own_rows(caller: str, b: Part, indices: Any, dim: int, from_end: bool) -> tuple[Any, Axes]:
@@ -187,9 +199,10 @@ def own_rows(caller: str, b: Part, indices: Any, dim: int, from_end: bool) -> tu
     index = jnp.where(index < 0, index + total, index) if from_end else index
     index = index.reshape(index.shape + (1,) * (b.ndim - dim - 1))
     local, data = index - b.offset(dim), masks.pad_end(b.data, dim, not b.data.shape[dim])
-    rows = jnp.take(data, local.reshape(wanted.data.shape), dim, mode="clip")
+    take = functools.partial(jnp.take, axis=dim, mode="clip")
+    rows = with_zero(looked_up(take, data, local.reshape(wanted.data.shape)))
     # An index out of range gives what `jnp.take` fills in. Only rank 0 adds that to the sum.
-    zero, missing = jnp.zeros((), b.dtype), jnp.take(jnp.zeros(1, b.dtype), 1)
+    zero, missing = jnp.zeros((), rows.dtype), jnp.take(jnp.zeros(1, rows.dtype), 1)
     stand_in = ((index < 0) | (index >= total)) & (collectives.axis_index(axes) == 0)
     owned = (local >= 0) & (local < b.length(dim))
     rows = jnp.where(owned, rows, jnp.where(stand_in, missing, zero))
@@ -298,7 +311,7 @@ def along(caller: str, x: Any, axis: int | None) -> tuple[Part, int]:
 
 def _least(dtype: Any) -> Any:
     """The value that `lax.top_k` ranks last. It orders floats by bits, so -NaN is below -inf."""
-    return -np.nan if jnp.issubdtype(dtype, jnp.floating) else limit(dtype, highest=False)
+    return -np.nan if is_float(dtype) else limit(dtype, highest=False)
 
 
 def _fetch(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -11,6 +12,7 @@ from collectives._extend import integer
 from shard._layout.division import AnyDivision, Division, Divisions, Ragged
 from shard._layout.indices import dtype_for
 from shard._layout.partition import Partition
+from shard._local.lookup import looked_up
 from shard._local.part import Part, block_like, dimensions, divisions_of
 
 # Primes that stand in for a length of 0 and for a run-time length, so that products of lengths
@@ -25,7 +27,21 @@ def transpose(b: Part, axes: Sequence[int] | None) -> Any:
 
 def index(b: Part, key: Any) -> Any:
     entries, divisions = selection(b, key)
-    return block_like(b, b.data[entries], divisions)
+    return block_like(b, selected(b.data, entries), divisions)
+
+
+def selected(data: Any, key: tuple[Any, ...], **options: Any) -> Any:
+    """`data.at[key].get(**options)`. An array of indices may pick an element many times."""
+    picks = {at: e for at, e in enumerate(key) if _is_pick(e) and np.ndim(e)}
+    if not picks:
+        return data.at[key].get(**options) if options else data[key]
+    picks |= {at: e for at, e in enumerate(key) if isinstance(e, jax.Array)}
+    rest = [None if at in picks else e for at, e in enumerate(key)]
+
+    def get(data: Any, picks: dict[int, Any]) -> Any:
+        return data.at[tuple(picks.get(at, e) for at, e in enumerate(rest))].get(**options)
+
+    return looked_up(get, data, picks)
 
 
 def selection(b: Part, key: Any) -> tuple[tuple[Any, ...], Divisions]:

@@ -1,7 +1,7 @@
 """Sort along a split dimension, by a sorting network whose elements are the ranks' parts."""
 
 from collections.abc import Iterator
-from typing import Any, overload
+from typing import overload
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 import collectives
-from collectives._extend import is_key, limit
+from collectives._extend import comparable, is_key, sorts_last
 from shard._layout import masks
 from shard._layout.division import Division, own_entry, static_or_none
 from shard._layout.indices import dtype_for
@@ -45,8 +45,9 @@ def sort(b: Operand, axis: int | None = -1) -> Block | jax.Array:
     """
     b, dim = along("shard.sort", b, axis)
     division = static_or_none("shard.sort", divisions_of(b)[dim])
+    data = comparable(b.data)
     if not division or not b.data.size:
-        return block_like(b, jnp.sort(b.data, dim))
+        return block_like(b, jnp.sort(data, dim).astype(b.dtype))
     if is_key(b.dtype):
         raise TypeError(
             f"shard.sort: b has dtype {b.dtype}, and PRNG keys have no order.\nPass numbers."
@@ -54,20 +55,14 @@ def sort(b: Operand, axis: int | None = -1) -> Block | jax.Array:
 
     # Ties go by the index in the whole array. Padding has the last value and the last index.
     index = lax.broadcasted_iota(dtype_for(division.size), b.data.shape, dim) + division.offset()
-    fills = (b.data, _last(b.dtype)), (index, division.size)
+    fills = (data, sorts_last(data.dtype)), (index, division.size)
     own = _sorted([masks.fill(x, divisions_of(b), fill, [dim]) for x, fill in fills], dim)
     count = division.partition.count
     for pairs in _network(count):
         own = _keep_own_half(own, dim, division, pairs)
     # Now the first ranks are full, and all padding is at the end.
     packed = Division(division.axes, Chunks(division.capacity).partition(division.size, count))
-    return block_like(b, redivided(own[0], dim, packed, division.partition))
-
-
-def _last(dtype: Any) -> Any:
-    if jnp.issubdtype(dtype, jnp.complexfloating):
-        return complex(np.nan, np.nan)
-    return np.nan if jnp.issubdtype(dtype, jnp.floating) else limit(dtype, highest=True)
+    return block_like(b, redivided(own[0].astype(b.dtype), dim, packed, division.partition))
 
 
 def _sorted(values_and_indices: list[jax.Array], dim: int) -> list[jax.Array]:

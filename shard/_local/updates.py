@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from collectives._extend import accumulator, is_float
 from shard._layout import masks
 from shard._layout.division import Division
 from shard._local import elementwise, shapes
@@ -42,7 +44,9 @@ class Selection:
 
     def get(self, **options: Any) -> "Block":
         """The selected elements."""
-        return block_like(self._b, self._b.data.at[self._key].get(**options), self._divisions)
+        return block_like(
+            self._b, shapes.selected(self._b.data, self._key, **options), self._divisions
+        )
 
     def set(self, values: Operand, **options: Any) -> "Block":
         """The block, with `values` in place of the selected elements."""
@@ -76,6 +80,11 @@ class Selection:
                 "Pass a block that is split alike, or a plain array."
             )
         data = elementwise.broadcastable(caller, values, self._divisions, [selected])
+        if how == "add" and is_float(b.dtype) and any(np.ndim(e) for e in self._key):
+            # An array of indices may add to an element so often that a narrow sum would stall.
+            wide = accumulator(b.dtype)
+            total = b.data.astype(wide).at[self._key].add(jnp.asarray(data, wide), **options)
+            return block_like(b, total.astype(b.dtype))
         return block_like(b, getattr(b.data.at[self._key], how)(data, **options))
 
 
