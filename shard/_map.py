@@ -9,11 +9,13 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 import collectives
+from collectives._extend import traced_with_types
 from shard._global import explicit, memory
 from shard._global.array import Array
 from shard._global.placed import Stored, is_placed, to_stored
 from shard._global.program import Program, zeroes_padding
 from shard._global.put import signature
+from shard._global.shared_variables import refuse_shared
 from shard._layout import arguments, masks
 from shard._layout.arguments import Signature
 from shard._layout.division import Division, Ragged, show, within_call
@@ -112,10 +114,7 @@ def shard_map(
         layouts, outer = [x.layout for x in leaves], current_mesh()
 
         def local(*storage: jax.Array) -> Any:
-            blocks = [
-                Block(x, s.divisions) if s.axes else x
-                for x, s in zip(storage, layouts, strict=True)
-            ]
+            blocks = map(_as_block, storage, layouts)
             return store_results(caller, f(*jax.tree.unflatten(tree, blocks)), outer, out_specs)
 
         return jax.shard_map(
@@ -136,10 +135,11 @@ def vmap(
     out_specs: Any,
     *,
     splits: Any = None,
+    check_vma: bool = True,
 ) -> Callable[..., Any]:
     """`shard.shard_map` on one device, with `jax.vmap` for each axis. Results are plain arrays.
 
-    Values, and gradients taken outside, are the same as on a real mesh.
+    Values, gradients and errors are the same as on a real mesh.
 
     Args:
         f: What each rank runs. It takes positional arguments only.
@@ -148,6 +148,8 @@ def vmap(
         out_specs: Specs for the results. A block that is returned must be split as its spec says.
             Plain results are joined, as by `jax.shard_map`.
         splits: `{dimension: rule}`, as for `shard.put`.
+        check_vma: As for `shard.shard_map`. Tracking what varies takes a trace of `f`. Without it,
+            `f` runs eagerly, so that `print` and `if` see its values.
 
     Returns:
         A function that takes and returns whole arrays.
@@ -162,11 +164,11 @@ def vmap(
     names: Any = tuple(sizes)
     abstract = AbstractMesh(tuple(sizes.values()), names)
 
-    def own_block(x: Any, layout: Layout) -> Any:
+    def own_storage(x: Any, layout: Layout) -> Any:
         data = jax.numpy.asarray(np.asarray(x) if isinstance(x, Array) else x)
         for dim, division in enumerate(layout.divisions):
             data = masks.own_piece(data, dim, division) if division else data
-        return Block(data, layout.divisions) if layout.axes else data
+        return data
 
     @exact
     def whole(x: Stored) -> Any:
@@ -179,11 +181,25 @@ def vmap(
         leaves, tree = jax.tree.flatten(args)
         layouts = _in_layouts(caller, args, [*map(signature, leaves)], abstract, in_specs, splits)
 
-        def local() -> Any:
+        refuse_shared(caller, "args", args, leaves)
+        if check_vma and (outer := jax.sharding.get_abstract_mesh().manual_axes):
+            raise ValueError(
+                f"{caller}: it cannot track what varies within another map, over {show(outer)}.\n"
+                "Pass check_vma=False, or give one map all the axes."
+            )
+
+        def body(*storage: jax.Array) -> Any:
             with within_call(division for layout in layouts for division in layout.divisions):
-                results = f(*jax.tree.unflatten(tree, map(own_block, leaves, layouts)))
+                results = f(*jax.tree.unflatten(tree, map(_as_block, storage, layouts)))
             stored = store_results(caller, results, abstract, out_specs)
-            return jax.tree.map(whole, stored, is_leaf=is_placed)
+            for x in jax.tree.leaves(stored, is_placed):
+                _check_is_replicated(caller, x)
+            return stored
+
+        def local() -> Any:
+            storage, axes = [*map(own_storage, leaves, layouts)], [each.axes for each in layouts]
+            run = traced_with_types(body, sizes, storage, axes) if check_vma else body
+            return jax.tree.map(whole, run(*storage), is_leaf=is_placed)
 
         mapped: Callable[[], Any] = local
         for name, size in sizes.items():
@@ -191,6 +207,21 @@ def vmap(
         return mapped()
 
     return call
+
+
+def _check_is_replicated(caller: str, x: Stored) -> None:
+    """A result must be the same on the ranks of every axis that its spec does not name."""
+    unnamed = set(x.layout.mesh.axis_names) - set(x.layout.axes)
+    if varying := tuple(sorted(jax.typeof(x.data).mat.varying & unnamed, key=str)):
+        raise ValueError(
+            f"{caller}: out_specs has {x.layout.spec} for a result that varies over "
+            f"{show(varying)}, as a partial sum does.\n"
+            "Combine the ranks' values with shard.psum or a sibling, or name the axis in out_specs."
+        )
+
+
+def _as_block(storage: jax.Array, layout: Layout) -> Any:
+    return Block(storage, layout.divisions) if layout.axes else storage
 
 
 def _in_layouts(

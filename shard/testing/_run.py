@@ -89,7 +89,9 @@ class Run:
         specs: Any = (PartitionSpec(), parallel.in_specs), PartitionSpec(tuple(sizes))
         rules = (None, parallel.rules)
         if under == "vmap":
-            self._mapped = _map.vmap(self._body, sizes, *specs, splits=rules)
+            self._mapped = _map.vmap(
+                self._body, sizes, *specs, splits=rules, check_vma=parallel.check_vma
+            )
         else:
             mesh, check = make_mesh(**sizes), parallel.check_vma
             self._mapped = _map.shard_map(self._body, mesh, *specs, splits=rules, check_vma=check)
