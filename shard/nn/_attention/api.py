@@ -39,8 +39,9 @@ def attention(
     If S is split, long keys and values go round a ring, and short ones are gathered. Against a few
     queries they stay where they are, and the ranks add up partial results.
 
-    A query sees the keys that `causal`, `mask` and `segment_ids` all allow, and gives zeros if
-    there are none. A key and value that no query sees may hold anything, NaN included.
+    A query sees the keys that `causal`, `mask` and `segment_ids` all allow, unless their bias is
+    `-inf`, and gives zeros if there are none. What it does not see reaches neither its result nor
+    its gradient, and may hold anything, NaN included.
 
     Args:
         q: The queries, as a block or a plain array.

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from collectives._extend import accumulator, is_float
-from shard.nn._attention import products
+from collectives._extend import accumulator
+from shard.nn._attention import isolation, products
 
 Named = dict[str, Array]
 
@@ -46,29 +46,16 @@ def visibility(tile: Operands, conditions: Sequence[Array]) -> Array | None:
     every = [*conditions]
     if "mask" in tile.by_pair:
         every.append(tile.by_pair["mask"])
+    if "bias" in tile.by_pair:
+        every.append(tile.by_pair["bias"].astype(tile.by_pair["scale"].dtype) != -jnp.inf)
     if "segment" in tile.by_query:
         every.append(tile.by_query["segment"] == tile.by_key["segment"][:, :, None].mT)
     return functools.reduce(operator.and_, every) if every else None
 
 
 def can_hide(tile: Operands) -> bool:
-    """Whether a key may be hidden from every query. Padding is zeros, so it needs no hiding."""
-    return "mask" in tile.by_pair or "segment" in tile.by_query
-
-
-def without_hidden(tile: Operands, visible: Array | None) -> Operands:
-    """Zero the keys and values that no query sees, and the queries that see no key.
-
-    Their weights are zero, but zero times NaN is NaN.
-    """
-    if visible is None or not can_hide(tile):
-        return tile
-
-    def kept(arrays: Named, keep: Array) -> Named:
-        return {n: jnp.where(keep, x, 0) if is_float(x.dtype) else x for n, x in arrays.items()}
-
-    sees, seen = visible.any(-1, keepdims=True), visible.any((2, 3))[..., None]
-    return Operands(kept(tile.by_query, sees), kept(tile.by_key, seen), tile.by_pair)
+    """Whether a real key may be hidden from a query, other than by its place."""
+    return "mask" in tile.by_pair or "bias" in tile.by_pair or "segment" in tile.by_query
 
 
 def no_sums(q: Array) -> Sums:
@@ -83,9 +70,9 @@ def sums(tile: Operands, visible: Array | None, earlier: Sums | None = None) -> 
     scores = _scores(tile, visible)
     peak = lax.stop_gradient(scores).max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min)
     if earlier is None:
-        return Sums(*_weighted(tile, jnp.exp(scores - peak)), peak)
+        return Sums(*_weighted(tile, _weights(scores, peak, visible), visible), peak)
     peak = jnp.maximum(peak, earlier.peak)
-    mixed, total = _weighted(tile, jnp.exp(scores - peak))
+    mixed, total = _weighted(tile, _weights(scores, peak, visible), visible)
     earlier = at_peak(earlier, peak)
     return Sums(earlier.mixed + mixed, earlier.total + total, peak)
 
@@ -106,7 +93,9 @@ def tangents(tile: Operands, visible: Array | None, changes: Operands) -> tuple[
 
     def terms(varied: Operands) -> tuple[Array, Array]:
         whole = _with_range(joined(tile, varied))
-        return _weighted(whole, jnp.exp(_scores(whole, visible) - tile.by_query["peak"]))
+        return _weighted(
+            whole, _weights(_scores(whole, visible), tile.by_query["peak"], visible), visible
+        )
 
     return jax.jvp(terms, (selected(tile, changes),), (changes,))[1]
 
@@ -115,15 +104,20 @@ def gradients(tile: Operands, visible: Array | None) -> Operands:
     """The transpose of `tangents`. The tile has the "peak", and the cotangents of both sums."""
     tile = _with_range(tile)
     q, k, v = tile.by_query["q"], tile.by_key["k"], tile.by_key["v"]
-    weights = jnp.exp(_scores(tile, visible) - tile.by_query["peak"])
+    weights = _weights(_scores(tile, visible), tile.by_query["peak"], visible)
     d_mixed = tile.by_query["d_mixed"].astype(v.dtype)
-    d_scores = weights * (products.pairwise(d_mixed, v) + tile.by_query["d_total"])
+    d_scores = _hidden_as(
+        0, weights * (products.pairwise(d_mixed, v) + tile.by_query["d_total"]), visible
+    )
     d_products = (d_scores * tile.by_pair["scale"]).astype(q.dtype)
-    weights = weights.astype(v.dtype)
+    d_scale = d_scores * isolation.pairwise(q, k, visible)
+    if visible is not None:
+        q, k = isolation.finite(q), isolation.finite(k)
+    d_v = isolation.over_queries(d_mixed, weights.astype(v.dtype), visible)
     return Operands(
         {"q": products.over_keys(d_products, k)},
-        {"k": products.over_queries(q, d_products), "v": products.over_queries(d_mixed, weights)},
-        {"scale": d_scores * products.pairwise(q, k), "bias": d_scores},
+        {"k": products.over_queries(q, d_products), "v": d_v},
+        {"scale": d_scale, "bias": d_scores},
     )
 
 
@@ -139,15 +133,29 @@ def selected(operands: Operands, names: Any) -> Operands:
 
 
 def _scores(tile: Operands, visible: Array | None) -> Array:
-    scores = products.pairwise(tile.by_query["q"], tile.by_key["k"]) * tile.by_pair["scale"]
+    scores = (
+        isolation.pairwise(tile.by_query["q"], tile.by_key["k"], visible) * tile.by_pair["scale"]
+    )
     if "bias" in tile.by_pair:
         scores += tile.by_pair["bias"].astype(scores.dtype)
-    return scores if visible is None else jnp.where(visible, scores, -jnp.inf)
+    return _hidden_as(-jnp.inf, scores, visible)
 
 
-def _weighted(tile: Operands, weights: Array) -> tuple[Array, Array]:
+def _weights(scores: Array, peak: Array, visible: Array | None) -> Array:
+    below = scores - peak
+    # XLA may fuse the score's product into this difference, which then holds its rounding error.
+    # For a large score, that alone overflows the exponential.
+    below -= lax.stop_gradient(jnp.where(scores >= peak, below, 0))
+    return _hidden_as(0, jnp.exp(below), visible)
+
+
+def _hidden_as(value: float, by_pair: Array, visible: Array | None) -> Array:
+    return by_pair if visible is None else jnp.where(visible, by_pair, value)
+
+
+def _weighted(tile: Operands, weights: Array, visible: Array | None) -> tuple[Array, Array]:
     v = tile.by_key["v"]
-    return products.over_keys(weights.astype(v.dtype), v), weights.sum(-1, keepdims=True)
+    return isolation.over_keys(weights.astype(v.dtype), v, visible), weights.sum(-1, keepdims=True)
 
 
 def _with_range(tile: Operands) -> Operands:

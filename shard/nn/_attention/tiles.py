@@ -69,9 +69,9 @@ def as_one_tile(operands: Operands, spans: Spans, causal: bool) -> tuple[Operand
     queries = lax.iota(np.int32, operands.by_query["q"].shape[-2])
     keys = lax.iota(np.int32, operands.by_key["k"].shape[-2])
     ours, theirs = _at_first_step(spans)
-    ours = ours if formulas.can_hide(operands) else ours._replace(length=None)
+    ours = ours if causal or formulas.can_hide(operands) else ours._replace(length=None)
     visible = formulas.visibility(operands, _conditions(causal, ours, theirs, queries, keys))
-    return formulas.without_hidden(operands, visible), visible
+    return operands, visible
 
 
 def sweep(
@@ -161,7 +161,7 @@ def _local_sweep(
         key_sums, pair_sums = _cut(by_key, keys), _cut(by_pair, pairs)
 
         def work(state: Any, key_sums: Named, pair_sums: Named) -> tuple[Any, Named, Named]:
-            state, *terms = visit(formulas.without_hidden(tile, visible), visible, state)
+            state, *terms = visit(tile, visible, state)
             return state, *jax.tree.map(_plus, (key_sums, pair_sums), (*terms,))
 
         state, key_sums, pair_sums = lax.cond(
