@@ -14,8 +14,10 @@ from jax.typing import ArrayLike
 import collectives
 from collectives._extend import accumulator, is_key
 from shard._layout import masks
-from shard._layout.division import axes_of, show
+from shard._layout.division import Axes, axes_of, show
+from shard._local import communicate
 from shard._local.block import Block
+from shard._local.communicate import AxisName
 from shard._local.part import Operand, Part, as_part, block_like, divisions_of
 from shard.nn import _relayout
 
@@ -23,13 +25,20 @@ _CALLER = "shard.nn.dropout"
 
 
 @overload
-def dropout(key: jax.Array, x: Block, rate: float, *, layout: str | None = None) -> Block: ...
+def dropout(
+    key: jax.Array, x: Block, rate: float, *, layout: str | None = None, same_over: AxisName = ()
+) -> Block: ...
 @overload
 def dropout(
-    key: jax.Array, x: ArrayLike, rate: float, *, layout: str | None = None
+    key: jax.Array,
+    x: ArrayLike,
+    rate: float,
+    *,
+    layout: str | None = None,
+    same_over: AxisName = (),
 ) -> jax.Array: ...
 def dropout(
-    key: jax.Array, x: Operand, rate: float, *, layout: str | None = None
+    key: jax.Array, x: Operand, rate: float, *, layout: str | None = None, same_over: AxisName = ()
 ) -> Block | jax.Array:
     """Zero each element with probability `rate`, and divide the rest by `1 - rate`.
 
@@ -37,11 +46,14 @@ def dropout(
     JAX's default keys it is `jax.random.bernoulli(key, 1 - rate, shape)`, up to 2**32 elements.
 
     Args:
-        key: One key, the same on all ranks.
+        key: One key, the same on all the ranks that `x` is split over.
         x: Floats, as a block or a plain array.
         rate: The probability of a zero, as a Python float.
         layout: A letter for each dimension of `x`. Given this, an element has the same fate in
             every order of the letters: the one that it has in "BSH".
+        same_over: The mesh axes over which `x` is typed as varying although every rank has the same
+            copy, as after a gather. Over any other axis, a rank's own plain array is refused unless
+            the key varies too, since all ranks would repeat one mask.
 
     Returns:
         An array that is shaped and split as `x` is.
@@ -64,6 +76,7 @@ def dropout(
     words = _key_words(key, b)
     if rate == 0:
         return x
+    _check_is_whole(b, words[0], communicate.axis_names(same_over))
     # The primitive needs `vmap` to batch key and counter words alike, so stack them in one array.
     first, second = threefry2x32_p.bind(
         *jnp.stack(jnp.broadcast_arrays(*words, *_counters(b, order)))
@@ -72,6 +85,17 @@ def dropout(
     keep = (first ^ second) >> 9 < np.uint32(math.ceil(np.float32(1 - rate) * 2**23))
     scaled = b.data.astype(accumulator(b.dtype)) / float(1 - rate or 1)
     return block_like(b, jnp.where(keep, scaled, 0).astype(b.dtype))
+
+
+def _check_is_whole(b: Part, key_word: jax.Array, same_over: Axes) -> None:
+    told_apart = {*axes_of(divisions_of(b)), *jax.typeof(key_word).mat.varying, *same_over}
+    unknown = sorted(jax.typeof(b.data).mat.varying - told_apart, key=str)
+    if axes := tuple(axis for axis in unknown if collectives.axis_size(axis) > 1):
+        raise ValueError(
+            f"{_CALLER}: x varies over {show(axes)}, but is no block that is split over that, so "
+            "every rank would draw the same mask.\nPass a shard.Block, or fold the rank into the "
+            f"key. If the ranks hold copies of one array, pass same_over={show(axes)}."
+        )
 
 
 def _key_words(key: Any, b: Part) -> tuple[jax.Array, jax.Array]:

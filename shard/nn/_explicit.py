@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from shard._global import explicit
 from shard._layout.division import Axes, as_axes
 from shard._local.part import Part
 
@@ -51,12 +52,10 @@ def on_auto_axes(f: Callable[..., Any], operands: Any, axes: Sequence[Sequence[A
         ]
         return jax.reshard(y, NamedSharding(mesh, PartitionSpec(*spec)))
 
-    def untyped(x: Any) -> Any:
-        is_typed = isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes
-        return jax.reshard(x, PartitionSpec()) if is_typed else x
-
+    # On Auto axes, JAX 0.10 would count the gradient of a reduced operand once for each rank.
+    operands = jax.tree.map(explicit.finish_reduction, operands)
     auto = dict.fromkeys(mesh.explicit_axes, jax.sharding.AxisType.Auto)
     with jax.sharding.use_abstract_mesh(mesh.update_axis_types(auto)):
-        results, tree = jax.tree.flatten(f(*jax.tree.map(untyped, operands)))
+        results, tree = jax.tree.flatten(f(*jax.tree.map(explicit.untype, operands)))
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.tree.unflatten(tree, map(typed, results, axes))

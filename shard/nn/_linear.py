@@ -6,9 +6,10 @@ from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import collectives
-from collectives._extend import accumulator
+from collectives._extend import accumulator, overflows_early
 from shard._layout.division import AnyDivision, Axes, Division, axes_of, replaced
 from shard._layout.indices import saturated_on_host
 from shard._layout.transfer import redivided
@@ -42,7 +43,8 @@ def linear(
     With `w` split by columns this is a column-parallel layer: the result is split along H, and
     `x` is first gathered if it is split over the same axes. With `w` split by rows it is a
     row-parallel layer: each rank sends its product in the result's dtype, the products are added
-    in f32 at least, and then the bias is, once.
+    in f32 at least, and then the bias is, once. In f16 or fp8, a rank's product could overflow
+    where the total does not, so a split layer computes and sends in f32, and rounds its result.
 
     Where the rows of `w`, or the bias, are split over an axis that splits the tokens, this is FSDP:
     they are gathered over that axis, and their gradient is a reduce-scatter. Under `jax.checkpoint`
@@ -90,6 +92,17 @@ def linear(
         return _explicit.on_auto_axes(
             functools.partial(linear, layout=layout), (x, w, bias), results_axes
         )
+
+    # A rank's part of a sum, in either pass, may overflow f16 where the total does not.
+    terms = [(x, *pair) for pair in zip(weights, biases, strict=True)]
+    dtypes = [jnp.result_type(*(as_part(v).dtype for v in each if v is not None)) for each in terms]
+    is_split = any(axes_of(divisions_of(b)) for b in (as_part(x), *weights))
+    if is_split and any(map(overflows_early, dtypes)):
+        wide = jax.tree.map(
+            lambda v: cast(v, np.float32), (x, w, bias), is_leaf=lambda v: isinstance(v, Part)
+        )
+        ys = linear(*wide, layout=layout, scatter=scatter)
+        return tuple(map(cast, ys, dtypes)) if isinstance(ys, tuple) else cast(ys, dtypes[0])
 
     # Typed as varying, `x` has its gradient summed once for all the matrices, by a reduce-scatter
     # if it was gathered. Only a matrix that every rank has whole needs `x` to be invariant.
@@ -193,7 +206,7 @@ def embedding(
     tokens = communicate.gather_over(tokens, axes_of(divisions_of(b)))
     rows, axes = sequence.own_rows(caller, b, tokens, 0, from_end=False)
     rows = _relayout.relayout(rows, layout.replace("H", "") + "H", layout)
-    return communicate.total(rows, axes, dim, disjoint=True)
+    return cast(communicate.total(rows, axes, dim, disjoint=True), b.dtype)
 
 
 def _scatter_dimension(caller: str, scatter: Any, layout: str) -> int | None:

@@ -19,6 +19,7 @@ from shard._local.elementwise import apply, where
 from shard._local.part import Operand, as_part, block_like, dimension, divisions_of
 from shard._local.reduce import Reduction, cast
 from shard._local.wire import exact
+from shard.nn._custom_transpose import transposed_by
 
 
 def cross_entropy(
@@ -32,7 +33,8 @@ def cross_entropy(
 ) -> Block | jax.Array:
     """Each token's loss, in f32 at least. Ranks exchange a few numbers a token, never the logits.
 
-    A label outside the true vocabulary gives NaN.
+    A label outside the true vocabulary gives NaN. A token whose loss is given no weight gets a
+    gradient of zero, whatever its logits hold.
 
     Args:
         logits: A score for each token and word, as a block or a plain array. Any dimension may be
@@ -91,10 +93,33 @@ def cross_entropy(
         real = x if num_classes is None else where(index < size, x, 0)
         share = label_smoothing / jnp.asarray(size, x.dtype)
         target = (1 - label_smoothing) * target + real * share
-    own = [y.sum(dim, keepdims=True) for y in (apply(jnp.exp, x), target)]
+    own = [y.sum(dim, keepdims=True) for y in (apply(_exp, x), target)]
     total, target = exact(communicate.psum)(own, over.axes)
-    loss = where((labels >= 0) & (labels < size), apply(jnp.log, total) - target, np.nan)
+    loss = where((labels >= 0) & (labels < size), apply(_log, total) - target, np.nan)
     return shapes.index(as_part(where(counts, loss, 0)), (slice(None),) * dim + (0,))
+
+
+@jax.custom_jvp
+def _exp(x: jax.Array) -> jax.Array:
+    return jnp.exp(x)
+
+
+@jax.custom_jvp
+def _log(x: jax.Array) -> jax.Array:
+    return jnp.log(x)
+
+
+_exp.defjvp(lambda xs, tangents: (y := _exp(*xs), _times(tangents[0], y)))
+_log.defjvp(lambda xs, tangents: (_log(*xs), _times(tangents[0], 1 / xs[0])))
+
+
+def _times(tangent: jax.Array, slope: jax.Array) -> jax.Array:
+    """`tangent * slope`. In its transpose, a cotangent of zero stays so even if `slope` is NaN."""
+
+    def backward(slope: jax.Array, cotangent: jax.Array) -> list[jax.Array]:
+        return [cotangent * jnp.where((cotangent == 0) & ~jnp.isfinite(slope), 0, slope)]
+
+    return transposed_by(backward, tangent * slope, [tangent], slope)
 
 
 def _class_count(caller: str, num_classes: Any, logits: int) -> int:
