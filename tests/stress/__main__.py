@@ -16,6 +16,9 @@ from collectives._cli.bench import mpi
 from collectives._cli.launch import launch
 from collectives.testing import fake_devices
 
+#: The families whose programs are built from a recipe, and run in a child process.
+BY_RECIPE = "whole", "operations", "bodies"
+
 
 def main():
     parser = argparse.ArgumentParser("python3 run.py stress", description=__doc__)
@@ -26,27 +29,28 @@ def main():
     )
     parser.add_argument(
         "--family",
-        choices=("local", "whole", "mpi"),
+        choices=("local", *BY_RECIPE, "mpi"),
         default="local",
-        help="collectives and blocks in a map (default), whole arrays under shard.jit, or "
-        "collectives over MPI beside Gloo's, on 3 processes",
+        help="local: collectives and blocks in a map (default); whole: chains of operations under "
+        "shard.jit; operations: each alone, in every dtype; bodies: operations on blocks in every "
+        "dtype, under shard.shard_map and shard.vmap; mpi: collectives over MPI beside Gloo's",
     )
     parser.add_argument(
         "--replay", type=json.loads, metavar="RECIPE", help="show and run one reported program"
     )
     args = parser.parse_args()
-    if args.replay is not None and args.family != "whole":
-        parser.error("--replay takes a recipe of whole arrays.\nPass --family whole too.")
+    if args.replay is not None and args.family not in BY_RECIPE:
+        parser.error(f"--replay takes the recipe of one of {BY_RECIPE}.\nPass its --family too.")
     if args.family == "mpi":
         command = ["tests.processes.mpi.mixed", str(args.seed), str(args.minutes)]
         return launch(command, 3, 1, mpirun=mpi.command(3, "shared-memory"))[0]
     fake_devices(8)
-    if args.family == "whole":
+    if args.family in BY_RECIPE:
         from tests.stress.whole import search
 
         if args.replay is not None:
-            return search.replay(args.replay)
-        return search.search(args.seed, args.minutes, not args.no_shrink)
+            return search.replay(args.family, args.replay)
+        return search.search(args.family, args.seed, args.minutes, not args.no_shrink)
 
     from tests.stress import blocks, ranks
 

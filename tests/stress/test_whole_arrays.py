@@ -20,7 +20,7 @@ def child():
 def test_any_program_of_whole_arrays_equals_one_device(seed, child):
     recipe = programs.recipe(seed)
     reply = child.run(recipe)
-    assert reply[0] == "passed", search.report(recipe, reply)
+    assert reply[0] == "passed", search.report("whole", recipe, reply)
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ MESHES = [{"i": n} for n in (2, 3, 4, 5, 8)] + [
     {"i": 2, "j": 4},
 ]
 MODES = ["value", "value", "grad inside", "shard.grad", "grad outside"]
+MODES += ["jvp outside", "vmap outside", "second derivative", "repeated leaf", "jit within"]
 #: A step's result is cut down to this length along any dimension.
 LONGEST = 24
 TOLERANCE = 3e-4
@@ -78,6 +79,26 @@ def gradient(f, how=jax.grad):
     return how(functools.partial(loss, f), (0, 1), has_aux=True)
 
 
+def second_derivative(f):
+    def norm(x, y, zero):
+        return jnp.sin(gradient(f)(x, y, zero)[0][0]).sum()
+
+    return jax.grad(norm, (0, 1))
+
+
+#: What each mode makes of a function, if that is not its gradient.
+TRANSFORMED = {
+    "value": lambda f: f,
+    "grad outside": gradient,
+    "jvp outside": lambda f: lambda x, y, zero: jax.jvp(lambda *xs: f(*xs, zero), (x, y), (y, x)),
+    "vmap outside": lambda f: (
+        lambda x, y, zero: jax.vmap(f, (0, None, None))(jnp.stack([x, x / 2]), y, zero)
+    ),
+    "second derivative": second_derivative,
+    "repeated leaf": lambda f: lambda x, y, zero: gradient(f)(x, x, zero),
+}
+
+
 def build(recipe):
     """What runs on the mesh, what runs on one device, their arguments, and a description."""
     r, mode = Draw(recipe["seed"]), recipe["mode"]
@@ -93,10 +114,10 @@ def build(recipe):
     out = NamedSharding(mesh, r.spec(result.ndim)) if r.flip() else None
 
     def parallel(x, y, zero):
-        if mode == "grad outside":
-            splits = (*rules, None) if any(rules) else None
-            f = shard.jit(on_mesh, (*shardings, None), out, splits=splits)
-            return jax.jit(gradient(f))(x, y, zero)
+        splits = (*rules, None) if any(rules) else None
+        inner = shard.jit(on_mesh, (*shardings, None), out, splits=splits)
+        if "outside" in mode:
+            return jax.jit(TRANSFORMED[mode](inner))(x, y, zero)
         x, y = (
             shard.put(a, sharding, np.nan, splits=rule)
             for a, sharding, rule in zip((x, y), shardings, rules, strict=True)
@@ -105,10 +126,13 @@ def build(recipe):
             "value": shard.jit(on_mesh, None, out),
             "grad inside": shard.jit(gradient(on_mesh), None, (None, out)),
             "shard.grad": gradient(on_mesh, shard.grad),
+            "second derivative": shard.jit(TRANSFORMED["second derivative"](on_mesh)),
+            "repeated leaf": lambda x, y, zero: gradient(on_mesh, shard.grad)(x, x, zero),
+            "jit within": shard.jit(gradient(inner)),
         }[mode](x, y, zero)
 
     description = f"mesh {r.sizes}, shape {shape}, {specs}, {rules}, out {out and out.spec}"
-    return parallel, jax.jit(alone if mode == "value" else gradient(alone)), args, description
+    return parallel, jax.jit(TRANSFORMED.get(mode, gradient)(alone)), args, description
 
 
 def disagreement(actual, expected):
@@ -136,10 +160,17 @@ def on_one_device(f, *args):
             return f(*args)
 
 
-def run(recipe):
+def run(recipe, show=False):
     """Give "passed", or "unstable" if rounding alone changes the answer on one device, or raise."""
-    parallel, alone, (x, y, zero), _ = build(recipe)
-    expected = on_one_device(alone, x, y, zero)
+    parallel, alone, (x, y, zero), description = build(recipe)
+    try:
+        expected = on_one_device(alone, x, y, zero)
+    except (TypeError, ValueError, NotImplementedError):
+        if recipe["mode"] in ("jvp outside", "vmap outside", "second derivative"):
+            return "unsupported"  # JAX has no forward mode of a `custom_vjp`, for one.
+        raise
+    if show:
+        print(alone.trace(x, y, zero).jaxpr, description, sep="\n", flush=True)
     wrong = disagreement(parallel(x, y, zero), expected)
     if not wrong:
         return "passed"

@@ -368,7 +368,7 @@ def take(r, x, y):
 def indices_from(r, y, n):
     """Indices below `n`, which are split as `y` is."""
     at = jnp.floor(3 * r.untied(y)).astype(jnp.int32) % n
-    return at.astype(r.choice([jnp.int32, jnp.int32, jnp.uint32, jnp.int16]))
+    return at.astype(r.choice([jnp.int32, jnp.int32, jnp.uint32, jnp.int16, jnp.uint16]))
 
 
 @step
@@ -565,6 +565,27 @@ def resize(r, x, y):
     dim = r.dim(x)
     shape = (*x.shape[:dim], r.randint(1, 11), *x.shape[dim + 1 :])
     return jax.image.resize(x, shape, r.choice(["nearest", "linear"]))
+
+
+@step
+def special_values(r, x, y):
+    """Put NaN, an infinity or -0.0 among the real elements, and show where it ends up."""
+    dim, odd = r.dim(x), r.choice([np.nan, np.inf, -np.inf, -0.0])
+    dtype = r.choice([np.float32, np.float16, jnp.bfloat16])
+    z = jnp.where(r.normal(*x.shape) > 1, odd, lax.stop_gradient(r.untied(y))).astype(dtype)
+    at = r.integers(0, x.shape[dim], x.shape[dim]).astype(r.choice([np.int32, np.int16]))
+    z = r.choice(
+        [
+            lambda: z.max(dim, keepdims=True),
+            lambda: z.min(),
+            lambda: lax.cummax(z, dim),
+            lambda: jnp.take(z, at, dim),
+            lambda: jnp.roll(z, r.randint(-3, 3), dim),
+            lambda: z[index(x, dim, slice(-1, None))],
+            lambda: jnp.flip(z, dim).at[index(x, dim, at)].max(z) + 1,
+        ]
+    )()
+    return x + jnp.where(jnp.isnan(z), 3, jnp.isinf(z) + 0.5 * jnp.signbit(z))
 
 
 # Steps that name the mesh. On one device they have their plain meaning.

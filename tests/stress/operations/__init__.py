@@ -1,0 +1,1 @@
+"""Each operation alone under `shard.jit`, in every dtype, against one device."""
