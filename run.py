@@ -47,6 +47,7 @@ NO_NETWORK = ["unshare", "--net", "--map-root-user"]
 
 def prepare(extra: str, suffix: str = "") -> Path:
     """The Python of an environment that has this extra. `suffix` names a separate environment."""
+    suffix = f"-{extra}" if extra in EXAMPLES else suffix
     home = ROOT / (".venv-{}.{}".format(*sys.version_info) + suffix)
     python = home / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     stamp, project = home / f"{extra}.installed", (ROOT / "pyproject.toml").read_bytes()
@@ -115,7 +116,7 @@ def main(task: str = "", *arguments: str) -> "int | str | None":
                 return "The GPU compiler runs on Linux only."
             python, environment["JAX_PLATFORMS"] = prepare(COMPILERS["h100"], "-h100"), "cpu"
         else:
-            python = prepare(EXTRAS.get(task, task), f"-{task}" if task in EXAMPLES else "")
+            python = prepare(EXTRAS.get(task, task))
         # The examples take paths, which are relative to where the user stands.
         directory = None if task in EXAMPLES else ROOT
         if task in ("generate", "finetune"):

@@ -11,11 +11,15 @@ from collectives import _compat
 
 
 class Rewriting:
-    """One pass over a jaxpr. It enters calls, loops and branches, but no `shard_map` or kernel."""
+    """One pass over a jaxpr. By default it enters calls, loops and branches."""
 
     def __init__(self) -> None:
         # Many equations may hold one jaxpr. They go on sharing it, so it is lowered only once.
         self.jaxpr = functools.cache(self._jaxpr)
+
+    def enters(self, eqn: Any) -> bool:
+        """Whether to rewrite the jaxprs that this equation holds."""
+        return _compat.runs_its_jaxprs(eqn)
 
     def replacement(self, eqn: Any) -> list[Any]:
         """The equations that take the place of this one, which holds no jaxpr to enter."""
@@ -46,7 +50,7 @@ class Rewriting:
         return new if old is jaxpr else jaxpr.replace(jaxpr=new)
 
     def _equation(self, eqn: Any) -> list[Any]:
-        if not _compat.runs_its_jaxprs(eqn):
+        if not self.enters(eqn):
             return self.replacement(eqn)
         params = {name: self._parameter(eqn, name, value) for name, value in eqn.params.items()}
         same = _same(params.values(), eqn.params.values())
@@ -91,7 +95,7 @@ def later(rule: Any, call: Callable[[Any, Any], Any]) -> Any:
 
 def traced_in_place_of(eqn: Any, f: Callable[..., Any]) -> list[Any]:
     """The equations of `f`, made to read the operands of `eqn` and to write its results."""
-    with _compat.context_of(eqn):
+    with _compat.context_of(eqn), _compat.able_to_vary(v.aval for v in eqn.invars):
         closed = jax.make_jaxpr(lambda *xs: f(*xs))(*(v.aval for v in eqn.invars))
     jaxpr = _compat.open_jaxpr(closed)
     names = dict(zip(jaxpr.invars, eqn.invars, strict=True))

@@ -3,7 +3,7 @@
 import importlib
 import types
 
-from collectives import __version__ as __version__
+import collectives as _collectives
 from collectives._extend import compat
 from shard import nn
 from shard._global.array import Array, visualize
@@ -45,6 +45,8 @@ from shard._local.statistics import (
 )
 from shard._local.updates import concatenate
 from shard._map import shard_map, vmap
+
+__version__ = _collectives.__version__
 
 compat.hide_from_source_lines(__file__)
 

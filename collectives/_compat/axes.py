@@ -126,3 +126,17 @@ def without_mesh(aval: Any) -> Any:
     """A type that names no mesh, and so does not vary."""
     sharding = NamedSharding(AbstractMesh((), ()), PartitionSpec())
     return aval.update(sharding=sharding, manual_axis_type=core.ManualAxisType())
+
+
+@contextlib.contextmanager
+def able_to_vary(avals: Iterable[Any]) -> Iterator[None]:
+    """Trace on values of these types as the map in which they vary did, if there was one."""
+    varying = {
+        axis for aval in avals for axis in getattr(getattr(aval, "mat", None), "varying", ())
+    }
+    if not varying:
+        yield
+        return
+    sizes = jax.sharding.get_abstract_mesh().shape
+    with rebinding((axis, sizes[axis]) for axis in varying), config._check_vma(True):
+        yield

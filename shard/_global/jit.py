@@ -172,7 +172,7 @@ def global_view(
     inference = Inference(mesh or (given[0].mesh if given else None), on_storage=True)
     walk, (_, is_outermost) = inference.walk(traced), current_call.value
     steered = traced
-    if not _is_within_another.value:
+    if is_outermost or not _is_within_another.value:
         # Under an outer trace, an argument with no layout may be split in any way.
         steered = steer(restrict(traced, walk if is_outermost else None))
     results = jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(steered)())

@@ -72,8 +72,7 @@ def to_stored(x: Any) -> Any:
 
 def convert(x: Stored, layout: Layout) -> Stored:
     """The same array in another layout on the same devices."""
-    # XLA would gather a dimension that leaves half of its ranks empty by a sum, and lose -0.0.
-    is_short = any(d and 2 * d.size <= d.partition.count for d in x.layout.divisions)
+    is_short = any(each and each.is_short for each in x.layout.divisions)
     if x.layout.is_default and layout.is_default and not is_short:  # This takes one collective.
         return to_stored(Whole(to_whole(x), layout))
     return Stored(layout.constrain(gaps.move(x.data, x.layout, layout)), layout)

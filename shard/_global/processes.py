@@ -79,7 +79,7 @@ class Team:
                 f"{self.caller}: there are {len(self.members)} processes, and no coordinator.\n"
                 "Call jax.distributed.initialize first."
             )
-        topic = f"shard/{self.channel}/{digest(np.int64(self.members))}"
+        topic = f"shard/{self.channel}/{digest(np.array(self.members, np.int64))}"
         try:
             with _locks[topic]:
                 replies = _through_first(topic, self.members, json.dumps([self.caller, message]))

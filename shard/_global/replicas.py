@@ -97,7 +97,7 @@ def _facts_of(name: str, x: Any, layout: Layout) -> Iterator[tuple[str, str, str
         holders[box].add(device.process_index)
     for box, processes in holders.items():
         if len(processes) > 1 and jax.process_index() in processes and all(box):
-            yield digest(np.int64(sorted(processes))), name, digest(_read(x, box, dtype))
+            yield digest(np.array(sorted(processes), np.int64)), name, digest(_read(x, box, dtype))
 
 
 def _read(x: Any, box: Box, dtype: Any) -> np.ndarray:

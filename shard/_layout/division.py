@@ -40,6 +40,12 @@ class Division:
         return 0 in self.partition.lengths
 
     @property
+    def is_short(self) -> bool:
+        """Whether half of the ranks would be empty in XLA's chunks. XLA gathers such a dimension
+        by a sum, which turns -0.0 into 0.0."""
+        return 0 < 2 * self.size <= self.partition.count
+
+    @property
     def size(self) -> int:
         return self.partition.total
 

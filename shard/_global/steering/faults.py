@@ -77,10 +77,6 @@ def _look_up(x: jax.Array) -> jax.Array:
     return x * (table[rows] * jnp.cos(x[:7])).sum()
 
 
-def _top_two(x: jax.Array) -> jax.Array:
-    return x * (lax.top_k(jnp.ones((7, 1)) * x.sum(0), 2)[0] * jnp.cos(x[:7, :2])).sum()
-
-
 def _slice_twice(x: jax.Array) -> jax.Array:
     starts = 11, 8 + (x[0, 0] > 0)
     return lax.dynamic_slice(x, starts, (7, 12))[:1] * lax.dynamic_slice(2 * x, starts, (7, 12))
@@ -219,15 +215,6 @@ TABLE = (
         lambda d: d.is_indexed,
         remedies.with_masked_rows,
         Sample(_look_up, rows=8, devices=4, replicas=2),
-        mended_in=(0, 12, 1),
-        only_in_derivative=True,
-    ),
-    Fault(
-        "a top-k transposes to such a scatter too",
-        (lax.top_k_p,),
-        lambda d: True,
-        remedies.top_k_then_gather,
-        Sample(_top_two, rows=8, devices=4, replicas=2, columns=9),
         mended_in=(0, 12, 1),
         only_in_derivative=True,
     ),

@@ -160,13 +160,6 @@ def sort_then_gather(op: Operation, *operands: Any) -> Any:
     return [op.masked(x) for x in taken]
 
 
-def top_k_then_gather(op: Operation, x: Any) -> Any:
-    """Find the indices, and take the values at them, with masked rows."""
-    _, indices = op(lax.stop_gradient(x))
-    values = jnp.take_along_axis(x, indices, op.params["axis"], mode="promise_in_bounds")
-    return [op.masked(values), indices]
-
-
 def with_int32_indices(op: Operation, x: Any, indices: Any, *updates: Any) -> Any:
     """`with_masked_rows`, by int32. An index that it cannot hold stays out of bounds."""
     own, new = np.iinfo(indices.dtype), np.iinfo(np.int32)

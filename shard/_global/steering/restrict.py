@@ -15,11 +15,11 @@ import jax.numpy as jnp
 from jax.extend import core, source_info_util
 from jax.sharding import PartitionSpec
 
-from collectives._extend import Rewriting, accumulator, compat, is_sub_byte, traced_in_place_of
+from collectives._extend import accumulator, compat, is_sub_byte, traced_in_place_of
 from shard._global.steering import proven, safe_forms
 from shard._global.steering.proven import Dimensions
 from shard._global.steering.remedies import Operation
-from shard._global.steering.rewrite import can_split, mesh_of
+from shard._global.steering.rewrite import PartitionerPass, can_split, mesh_of
 from shard._global.walk.infer import FREE, Walk
 from shard._layout.division import show
 
@@ -75,7 +75,7 @@ def restrict(jaxpr: Any, walk: Walk | None) -> Any:
     )
 
 
-class _Restricting(Rewriting):
+class _Restricting(PartitionerPass):
     def __init__(
         self, mesh: Any, walk: Walk | None, passes: dict[int, "_Restricting"], is_final: bool
     ) -> None:

@@ -32,7 +32,17 @@ def can_split(mesh: Any) -> bool:
     return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
-class _Steering(Rewriting):
+class PartitionerPass(Rewriting):
+    """A pass over all that the partitioner sees, including a map that leaves some axes Auto."""
+
+    def enters(self, eqn: Any) -> bool:
+        if eqn.primitive in compat.SHARD_MAP:
+            inner = compat.open_jaxpr(eqn.params["jaxpr"]).eqns
+            return bool(inner) and can_split(mesh_of(inner[0], eqn.params["mesh"]))
+        return super().enters(eqn)
+
+
+class _Steering(PartitionerPass):
     def __init__(self, mesh: Any, in_rule: bool) -> None:
         super().__init__()
         self._mesh, self._in_rule = mesh, in_rule

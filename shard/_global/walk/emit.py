@@ -76,6 +76,8 @@ class _Emitter:
     def _equation(self, eqn: Any, step: Step, xs: list[_Value]) -> Sequence[_Value]:
         if step.bodies and self._descends:
             return self._with_bodies(eqn, step, xs)
+        if eqn.primitive in compat.SHARDING_CONSTRAINT and step.operands is None:
+            xs = [self._with_short_dimensions_gathered(xs[0], step.results[0])]
         if step.operands is None or not self._has_storage(eqn, xs):
             ys = compat.bind(eqn, [x.whole for x in xs], eqn.params)
             results = [
@@ -98,6 +100,16 @@ class _Emitter:
             ]
         ys = self._on_storage(eqn, step, xs, step.operands, [y.divisions for y in step.results])
         return [*map(self._of_storage, ys, eqn.outvars, step.results)]
+
+    def _with_short_dimensions_gathered(self, x: _Value, to: Lie) -> _Value:
+        """XLA would gather such a dimension by a sum, so gather its storage, which is longer."""
+        pairs = zip(x.lie.divisions, to.divisions, strict=True)
+        kept = tuple(None if own and own != new and own.is_short else own for own, new in pairs)
+        if kept == x.lie.divisions or not jnp.issubdtype(jnp.result_type(x.whole), jnp.inexact):
+            return x
+        old, new = (self._layout(x.whole.shape, each).default() for each in (x.lie.divisions, kept))
+        moved = memory.on_device(lambda y: unpad(gaps.move(pad(y, old), old, new), new), x.whole)
+        return _Value(moved, Lie(kept))
 
     def _has_storage(self, eqn: Any, xs: Sequence[_Value]) -> bool:
         """Without descending, the results of calls and loops are at their true shapes."""

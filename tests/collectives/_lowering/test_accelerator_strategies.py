@@ -111,7 +111,7 @@ def test_only_a_lookups_own_terms_count_as_disjoint():
         return y, pull_back(y)
 
     plan = nccl.plan(mapped(both_ways, AbstractMesh((4,), ("i",))), np.ones(3, jnp.bfloat16))
-    assert [call.datatype for call in plan] == ["ncclBfloat16", "ncclFloat32"]
+    assert [(c.datatype, c.nbytes) for c in plan] == [("ncclUint8", 6), ("ncclFloat32", 12)]
 
 
 @pytest.mark.parametrize("domain", ["slice_index", "partition_index"])

@@ -59,7 +59,18 @@ def test_a_known_answer_holds_on_any_partition_and_under_an_outer_jit(name):
 
 def test_a_short_array_keeps_its_bits_when_it_is_replicated():
     x = np.float32([-0.0, 1])
-    assert_same_bits(shard.reshard(shard.put(x, rows(8)), rows(8).update(spec=P())), x)
+    a, everywhere = shard.put(x, rows(8)), rows(8).update(spec=P())
+    assert_same_bits(shard.reshard(a, everywhere), x)
+    assert_same_bits(shard.jit(jnp.negative, None, everywhere)(shard.put(-x, rows(8))), x)
+    assert_same_bits(jax.jit(shard.jit(jnp.negative, rows(8), everywhere))(-x), x)
+
+
+def test_a_map_that_leaves_an_axis_to_xla_is_steered_too():
+    mesh, x = make_mesh(i=2, j=4), np.tile(np.append(NAN_IN_THE_MIDDLE, np.float32(0)), (2, 1))
+    f = jax.shard_map(
+        lambda v: v.max(1), mesh=mesh, in_specs=P("i"), out_specs=P("i"), axis_names={"i"}
+    )
+    assert np.isnan(shard.jit(f)(shard.put(x, NamedSharding(mesh, P("i", "j"))))).all()
 
 
 def test_a_linear_program_can_be_transposed_from_outside():

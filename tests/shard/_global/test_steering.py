@@ -57,6 +57,10 @@ def correlate(x):
 
 #: More programs that XLA gets wrong when left to itself, and whether to differentiate from outside.
 VARIANTS = {
+    "the gradient of a top-k": (
+        Sample(lambda x: lax.top_k(x.T @ x / 9, 7)[0].T, rows=8, devices=4, replicas=2, columns=9),
+        True,
+    ),
     "a padded pool that gives two elements": (Sample(sum_pool(4, 4, (2, 1)), 8, 8), False),
     "a pool that gives one element": (Sample(sum_pool(4, 1, (1, 0)), 3, 3), False),
     "the gradient of an overpadded pool": (Sample(sum_pool(3, 2, (3, 0)), 13, 4), True),
