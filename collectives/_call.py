@@ -35,7 +35,10 @@ def uneven_call(
     op = op.replace(tiled=True, invariant=invariant, disjoint=disjoint)
     needs = Needs(cut=cut[1], joined=joined[1])
     op = op.replace(split_dim=cut[0], concat_dim=joined[0], needs=needs)
-    return _sum_of_bits(op, x) if disjoint and jnp.issubdtype(x.dtype, jnp.inexact) else call(op, x)
+    keeps_bits = (
+        disjoint and jnp.issubdtype(x.dtype, jnp.inexact) and op.options.lowering != "native"
+    )
+    return _sum_of_bits(op, x) if keeps_bits else call(op, x)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -91,7 +91,9 @@ def test_a_layer_sends_no_more_than_by_hand_and_natively_the_same(target, name, 
     )
     ours, theirs = map(program, bodies)
     assert 0 < bus_bytes(ours) <= bus_bytes(theirs)
-    assert {each.dtype for each in sent(ours)} == {"bf16"}
+    # A lookup's rows travel as bytes, which keeps the sign of zero.
+    expected = {"bf16"} if name == "mlp" else {"u8", "bf16"} if backward and scatter else {"u8"}
+    assert {each.dtype for each in sent(ours)} == expected
     with collectives.options(lowering="native"):
         assert sorted(sent(program(bodies[0]))) == sorted(sent(theirs))
 

@@ -121,11 +121,18 @@ def worked_along(eqn: Any) -> Dimensions:
     return [[dim for dim, label in enumerate(dims) if label not in kept] for dims in every]
 
 
-def excepted(eqn: Any) -> Dimensions:
-    """The dimensions for which no row holds: those along which a window of elements slides."""
+def excepted(eqn: Any, devices: int) -> Dimensions:
+    """The dimensions for which no row holds: those along which a window of elements slides, and the
+    groups of a convolution if the devices do not divide them."""
     numbers = eqn.params.get("dimension_numbers")
     if eqn.primitive is lax.conv_general_dilated_p:
-        return [[*spec[2:]] for spec in numbers]
+        image, kernel, result = ([*spec[2:]] for spec in numbers)
+        for grouped, name in enumerate(("batch_group_count", "feature_group_count")):
+            if eqn.params[name] > 1 and eqn.params[name] % devices:
+                image.append(numbers.lhs_spec[grouped])
+                kernel.append(numbers.rhs_spec[0])
+                result.append(numbers.out_spec[1])
+        return [image, kernel, result]
     whole: Dimensions = [[] for _ in (*eqn.invars, *eqn.outvars)]
     if is_gather_or_scatter(eqn):
         # The rows, which a gather gives and a scatter takes, come third in both.

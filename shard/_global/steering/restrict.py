@@ -23,6 +23,7 @@ from shard._global.steering.rewrite import PartitionerPass, can_split, mesh_of
 from shard._global.walk.infer import FREE, Walk
 from shard._layout.division import show
 
+_EXCEPTED = "a window slides along it, or the devices would cut its groups unevenly"
 _SHORT = "it is too short for XLA to move it with every bit kept"
 
 
@@ -137,8 +138,9 @@ class _Restricting(PartitionerPass):
             if not row.takes(dtype):
                 reason = f"it is not known to be right in {dtype} along a split dimension"
                 return self._rewritten(eqn, along, reason)
-        whole, form = proven.excepted(eqn), row.form(eqn)
         mesh, count = mesh_of(eqn, self._mesh), len(eqn.invars)
+        whole, form = proven.excepted(eqn, max(mesh.size, 1)), row.form(eqn)
+        reason = _EXCEPTED if any(whole) else _SHORT
         short = [_short(var, dims, mesh) for var, dims in zip(_atoms(eqn), along, strict=True)]
         if eqn.outvars[0] in self._rolls or (eqn.primitive in proven.SLICES and not any(short)):
             form = None
@@ -149,7 +151,6 @@ class _Restricting(PartitionerPass):
                 whole[at] = [*whole[at], *(dim for dim in short[at] if self._division(var, dim))]
         if form is safe_forms.of_bits and not self._is_final:
             form = safe_forms.of_bits_for_an_outer_trace
-        reason = "its window slides along that dimension" if any(proven.excepted(eqn)) else _SHORT
         return self._rewritten(eqn, whole, reason, form, short[count:])
 
     def _division(self, var: Any, dim: int) -> Any:

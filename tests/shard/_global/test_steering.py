@@ -103,6 +103,14 @@ def test_each_variant_equals_one_device(variant):
     check(*VARIANTS[variant])
 
 
+def test_a_convolution_with_fewer_groups_than_devices():
+    def f(x):
+        return lax.conv_general_dilated(x[None], x[:, None], [1], "VALID", feature_group_count=3)
+
+    x = np.ones((3, 2), np.float16)
+    assert_close(shard.jit(f)(shard.put(x, rows(8))), np.full((1, 3, 1), 2, np.float16))
+
+
 def test_a_bitwise_reduction_of_one_split_row():
     x = np.arange(6, dtype=np.int32)[None]
     placed = shard.put(x, jax.NamedSharding(make_mesh(i=2, j=2), jax.P("i", "j")), 7)

@@ -92,7 +92,12 @@ ROUNDED = {
     "ragged_dot_general": lambda x, at: lax.ragged_dot(x.T, jnp.stack([x, x]), np.int32([1, 2])),
     "conv_general_dilated": lambda x, at: (
         convolve(x.T[None], jnp.stack([x] * 2)),
-        convolve(x.T[None], x.T[:, None], feature_group_count=len(x)),
+        # On one device, XLA:CPU lets NaN leak from one group into the others.
+        convolve(
+            (y := jnp.where(jnp.isfinite(x), x, one(x))).T[None],
+            y.T[:, None],
+            feature_group_count=len(x),
+        ),
         convolve(x[None], ones(x, 3, 3, 2), "SAME"),
         convolve(x[..., None], ones(x, 2, 1, 2)),
     ),
