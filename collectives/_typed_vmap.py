@@ -70,6 +70,8 @@ class _Erasure:
     def _parameter(self, name: str, value: Any) -> Any:
         if name in _compat.RULES_THAT_GIVE_A_JAXPR:
             return later(value, self._rule)
+        if name == _compat.BACKWARD_RULE:
+            return later(value, _compat.call_backward_rule_unchecked)
         return self._value(value)
 
     def _rule(self, rule: Any, args: Any) -> Any:

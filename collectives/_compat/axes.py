@@ -140,3 +140,10 @@ def able_to_vary(avals: Iterable[Any]) -> Iterator[None]:
     sizes = jax.sharding.get_abstract_mesh().shape
     with rebinding((axis, sizes[axis]) for axis in varying), config._check_vma(True):
         yield
+
+
+def call_backward_rule_unchecked(rule: Any, args: Any) -> Any:
+    """Call a `custom_vjp` backward rule on values with no types. JAX would compare its results
+    with the varying types that the function was traced with."""
+    with config.disable_bwd_checks(True):
+        return rule.call_wrapped(*args)

@@ -65,3 +65,11 @@ def test_a_second_derivative_by_what_a_custom_rule_closes_over_is_refused():
     assert f(X, 2.0) == 3 * X.sum()
     with pytest.raises(ValueError, match="argument of the custom function"):
         jax.grad(f, 1)(X, 2.0)
+
+
+@EACH_MAP
+def test_a_gradient_from_outside_uses_a_custom_rule(a_map):
+    tripled = jax.custom_vjp(lambda x: x)
+    tripled.defvjp(lambda x: (x, None), lambda _, cotangent: (3 * cotangent,))
+    f = a_map(lambda b: shard.sum(b.with_data(tripled(b.filled(0)))), make_mesh(i=4), ROWS, P())
+    assert_close(jax.grad(f)(X), np.full(5, 3, np.float32))

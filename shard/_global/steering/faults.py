@@ -96,6 +96,11 @@ def _solve(x: jax.Array) -> jax.Array:
     return jax.scipy.linalg.solve_triangular(1 + jnp.eye(len(x)), x)
 
 
+def _tridiagonal_loss(x: jax.Array) -> jax.Array:
+    diagonals = x[:, 0].at[0].set(0), 4 + x[:, 1], x[:, 2].at[-1].set(0)
+    return (lax.linalg.tridiagonal_solve(*diagonals, x) ** 2).sum()
+
+
 def _spectra(x: jax.Array) -> jax.Array:
     return jnp.fft.rfft(jnp.stack([x, x * x])).real
 
@@ -168,11 +173,11 @@ TABLE = (
         mended_in=(0, 12, 1),
     ),
     Fault(
-        "a scatter of one row, in column-major memory, also writes at the other shards' edges",
+        "a scatter of one row may also write at the other shards' edges",
         _SCATTERS,
         lambda d: d.is_only_row,
         remedies.with_second_row,
-        Sample(lambda x: _solve(x).at[7].add(2), rows=13, devices=2, columns=4),
+        Sample(jax.grad(_tridiagonal_loss), rows=7, devices=2, columns=3),
         mended_in=(0, 12, 1),
     ),
     Fault(
@@ -189,7 +194,7 @@ TABLE = (
         _SCATTERS,
         lambda d: d.is_indexed and d.index_dtype != jnp.int32 and d.reach < 2**31,
         remedies.with_int32_indices,
-        Sample(jax.grad(lambda x: jnp.sin(jnp.sort(x, 0)).sum()), rows=5, devices=2),
+        Sample(jax.grad(lambda x: jnp.sin(jnp.sort(x, 1)).sum()), rows=5, devices=2),
         mended_in=(0, 12, 2),
     ),
     Fault(
