@@ -14,6 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from shard._global.steering.constraint import constrain
 from shard._global.steering.dimensions import regrouped
 from shard._layout.indices import saturated
 
@@ -37,7 +38,7 @@ class Operation:
         whole = set(self.dims if dims is None else dims)
         spec = [None if d in whole else PartitionSpec.UNCONSTRAINED for d in range(x.ndim)]
         sharding = NamedSharding(self.mesh, PartitionSpec(*spec))
-        return lax.with_sharding_constraint(x, sharding) if x.ndim else x
+        return constrain(x, sharding) if x.ndim else x
 
     def masked(self, x: Any) -> Any:
         """`x`, with zeros in any padding that XLA gives it along the dimensions at fault.

@@ -73,6 +73,14 @@ def test_a_map_that_leaves_an_axis_to_xla_is_steered_too():
     assert np.isnan(shard.jit(f)(shard.put(x, NamedSharding(mesh, P("i", "j"))))).all()
 
 
+def test_an_outer_vmap_holds_the_same_dimension_whole():
+    def pool(x):
+        return lax.reduce_window(x, 0.0, lax.add, (4, 1), (4, 1), [(2, 1), (0, 0)])
+
+    x = normal(3, 8, 2)
+    assert_close(jax.jit(jax.vmap(shard.jit(pool, rows(8), rows(8))))(x), jax.vmap(pool)(x))
+
+
 def test_a_linear_program_can_be_transposed_from_outside():
     def f(x):
         return jnp.concatenate([x[np.int32([4, 0, 4])], x[1:2]])

@@ -17,7 +17,7 @@ from tests.stress.whole.programs import MESHES
 from tests.stress.whole.steps import Draw
 from tests.support import make_mesh
 
-MODES = "value", "value", "value outside", "grad inside", "grad outside"
+MODES = "value", "value", "value outside", "vmap outside", "grad inside", "grad outside"
 #: JAX names these dtypes, but XLA:CPU cannot move or convert them even on one device.
 UNUSABLE = (
     "int1",
@@ -90,6 +90,11 @@ def _run(seed, case, mode, dtypes, show):
         for name in dtypes
     }
     at, alone = rng.integers(-1, rows + 1, rows, np.int32), gradient(f) if "grad" in mode else f
+    if mode == "vmap outside":
+        data, alone = (
+            {name: np.stack([x, x[::-1]]) for name, x in data.items()},
+            jax.vmap(f, (0, None)),
+        )
     expected = {
         name: y for name, x in data.items() if (y := on_one_device(alone, x, at)) is not None
     }
@@ -107,6 +112,7 @@ def _run(seed, case, mode, dtypes, show):
         split = shard.jit(
             f, (sharding, of_rows), r.choice([None, out]), splits=(rules, {0: rules[0]})
         )
+        split = jax.vmap(split, (0, None)) if mode == "vmap outside" else split
         actual = jax.jit(functools.partial(each, gradient(split) if "grad" in mode else split))(
             data, at
         )

@@ -1,0 +1,43 @@
+"""A sharding constraint that keeps to its dimensions under an outer `jax.vmap`.
+
+JAX's own does not shift a spec that names no axis, and so would hold another dimension whole.
+"""
+
+from typing import Any
+
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
+
+from collectives._extend import compat
+from shard._global.placed import current_call
+
+
+def constrain(x: Any, sharding: NamedSharding) -> Any:
+    """`lax.with_sharding_constraint`, for a spec with an entry for each dimension."""
+    _, is_outermost = current_call.value
+    if is_outermost:
+        return lax.with_sharding_constraint(x, sharding)
+    return _primitive.bind(x, sharding=sharding)
+
+
+def _batch(xs: Any, dims: Any, *, sharding: NamedSharding) -> tuple[Any, int]:
+    (x,), (dim,), spec = xs, dims, [*sharding.spec]
+    spec.insert(dim, PartitionSpec.UNCONSTRAINED)
+    return _primitive.bind(x, sharding=sharding.update(spec=PartitionSpec(*spec))), dim
+
+
+def _lower(x: Any, *, sharding: NamedSharding) -> Any:
+    return lax.with_sharding_constraint(x, sharding)
+
+
+_primitive = Primitive("shard_constraint")
+_primitive.def_impl(lambda x, **_: x)
+_primitive.def_abstract_eval(lambda x, **_: x)
+ad.deflinear2(_primitive, lambda ct, _, **params: [_primitive.bind(ct, **params)])
+batching.fancy_primitive_batchers[_primitive] = lambda _, xs, dims, **params: (
+    (_primitive.bind(*xs, **params), None) if dims[0] is None else _batch(xs, dims, **params)
+)
+mlir.register_lowering(_primitive, mlir.lower_fun(_lower, multiple_results=False))
+compat.SHARDING_CONSTRAINT.ours.add(_primitive)
