@@ -71,7 +71,8 @@ EXACT = {
     "argmin": lambda x, at: [lax.argmin(x, 0, dtype) for dtype in (np.int32, np.uint16)],
     "cummax": lambda x, at: (lax.cummax(x), lax.cummin(x, reverse=True)),
     "sort": lambda x, at: (jnp.sort(x, 0), jnp.argsort(x, 0)),
-    "top_k": lambda x, at: lax.top_k(x.T, -(-len(x) // 2)),
+    # NaN ranks by its sign, which XLA:CPU drops from a narrow float in any local operation.
+    "top_k": lambda x, at: lax.top_k(jnp.where(x != x, abs(x), x).T, -(-len(x) // 2)),
     "approx_top_k": lambda x, at: lax.approx_max_k(x, 1, 0)[0],
     "max pool": lambda x, at: (pool(x, -np.inf, lax.max), pool(x, np.inf, lax.min, 2)),
     "custom pool": lambda x, at: pool(x, one(x), lambda a, b: lax.max(b, a)),
