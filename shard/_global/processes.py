@@ -109,4 +109,4 @@ def _through_first(topic: str, members: Sequence[int], text: str) -> list[Any]:
 
 def digest(x: np.ndarray) -> str:
     """A short text that differs if any bit of `x` does."""
-    return hashlib.sha256(np.ravel(x).view(np.uint8).data).hexdigest()[:24]
+    return hashlib.sha256(np.ravel(x).view(np.uint8).data).hexdigest()[:32]
