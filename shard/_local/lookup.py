@@ -10,12 +10,12 @@ from typing import Any
 import jax
 from jax import Array
 
-from collectives._extend import accumulator, is_float
+from collectives._extend import accumulator, is_narrow_float
 
 
 def looked_up(f: Callable[[Array, Any], Array], table: Array, indices: Any) -> Array:
     """`f(table, indices)`, which picks elements of `table`. Its gradient is added up in f32."""
-    is_narrow = is_float(table.dtype) and accumulator(table.dtype) != table.dtype
+    is_narrow = is_narrow_float(table.dtype)
     return _with_wide_gradient(f, table, indices) if is_narrow else f(table, indices)
 
 
