@@ -131,8 +131,7 @@ class Reduction:
         return masks.fill(data != jnp.zeros_like(data), divisions_of(self.b), of_padding, self.dims)
 
     def _filled(self, value: Any) -> jax.Array:
-        data = with_zero(self.b.data) if isinstance(value, int) and value == 0 else self.b.data
-        return masks.fill(data, divisions_of(self.b), value, self.dims)
+        return masks.fill(with_zero(self.b.data), divisions_of(self.b), value, self.dims)
 
     @exact
     def _total(self, data: jax.Array, dtype: Any) -> jax.Array:
