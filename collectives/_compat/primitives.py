@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 
-from collectives._compat.imports import private
+from collectives._compat.imports import PrivateModule, private
 
 
 class JaxPrimitives:
@@ -146,13 +146,17 @@ def lax_primitive(name: str) -> Primitive:
     return private("core:pvary_p" if name == "pvary" else f"lax.parallel:{name}_p")
 
 
+_SAFE_NAMES = frozenset(_SAFE_ON_ANY_SPLIT.split())
+_dispatch = PrivateModule("dispatch")
+
+
 def is_safe_on_any_split(primitive: Primitive) -> bool:
     """Whether XLA's partitioner has nothing to work out for this primitive."""
     kinds = SAFE_ON_ANY_SPLIT, SHARD_MAP, SHARDING_CONSTRAINT, RESHARD, OPAQUE
-    if any(primitive in kind for kind in kinds) or primitive.name in _SAFE_ON_ANY_SPLIT.split():
+    if any(primitive in kind for kind in kinds) or primitive.name in _SAFE_NAMES:
         return True
     # One that lowers to a `custom_partitioning`, as cuDNN's attention does, must register here.
-    return primitive in private("dispatch:prim_requires_devices_during_lowering")
+    return primitive in _dispatch.prim_requires_devices_during_lowering
 
 
 def untyped_form(eqn: Any) -> tuple[Primitive, dict[str, Any]]:
