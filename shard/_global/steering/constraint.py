@@ -22,9 +22,10 @@ def constrain(x: Any, sharding: NamedSharding) -> Any:
     return _primitive.bind(x, sharding=sharding)
 
 
-def _batch(xs: Any, dims: Any, *, sharding: NamedSharding) -> tuple[Any, int]:
+def _batch(_: Any, xs: Any, dims: Any, *, sharding: NamedSharding) -> tuple[Any, int | None]:
     (x,), (dim,), spec = xs, dims, [*sharding.spec]
-    spec.insert(dim, PartitionSpec.UNCONSTRAINED)
+    if dim is not None:
+        spec.insert(dim, PartitionSpec.UNCONSTRAINED)
     return _primitive.bind(x, sharding=sharding.update(spec=PartitionSpec(*spec))), dim
 
 
@@ -36,8 +37,6 @@ _primitive = Primitive("shard_constraint")
 _primitive.def_impl(lambda x, **_: x)
 _primitive.def_abstract_eval(lambda x, **_: x)
 ad.deflinear2(_primitive, lambda ct, _, **params: [_primitive.bind(ct, **params)])
-batching.fancy_primitive_batchers[_primitive] = lambda _, xs, dims, **params: (
-    (_primitive.bind(*xs, **params), None) if dims[0] is None else _batch(xs, dims, **params)
-)
+batching.fancy_primitive_batchers[_primitive] = _batch
 mlir.register_lowering(_primitive, mlir.lower_fun(_lower, multiple_results=False))
 compat.SHARDING_CONSTRAINT.ours.add(_primitive)
